@@ -1,0 +1,3 @@
+from gpukit.cli.main import main
+
+main()

@@ -1,0 +1,113 @@
+"""Where an operand's elements lie in memory."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from gpukit.dtypes import Array, DType, dtype_of
+from gpukit.errors import InputError
+from gpukit.targets import VECTOR_BYTES
+
+
+def address_of(array: Array) -> int:
+    return int(array.ctypes.data)
+
+
+@dataclass(frozen=True)
+class Layout:
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements; may be zero or negative
+    align: int = VECTOR_BYTES  # the largest power of two, up to 16, that divides the address
+
+    @classmethod
+    def dense(cls, dtype: DType, shape: Sequence[int]) -> "Layout":
+        """Row-major with no gaps."""
+        return cls(dtype, tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    @classmethod
+    def of(cls, array: Array) -> "Layout":
+        dtype = dtype_of(array)
+        align = math.gcd(address_of(array), VECTOR_BYTES)
+        if array.size and (align < dtype.size or any(stride % dtype.size for stride in array.strides)):
+            raise InputError(f"the array's elements do not lie on multiples of {dtype.size} bytes; copy it first")
+        return cls(dtype, array.shape, tuple(stride // dtype.size for stride in array.strides), align)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def stored_bytes(self) -> int:
+        """Bytes of distinct elements: a broadcast axis counts once."""
+        stored = (extent for extent, stride in zip(self.shape, self.strides, strict=True) if stride)
+        return math.prod(stored) * self.dtype.size
+
+    def permuted(self, axes: Sequence[int]) -> "Layout":
+        shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    def broadcast(self, shape: Sequence[int]) -> "Layout":
+        """The view of this operand as `shape`, by NumPy's rules. The caller has checked that it fits."""
+        own = zip(self.shape, self.strides, shape[len(shape) - self.rank :], strict=True)
+        strides = [stride if extent == wanted else 0 for extent, stride, wanted in own]
+        return replace(self, shape=tuple(shape), strides=(*[0] * (len(shape) - self.rank), *strides))
+
+    def allows_vectors(self, width: int, axis: int = -1) -> bool:
+        """Whether `axis` divides into aligned, contiguous vectors of `width` elements, all along the others."""
+        if width == 1:
+            return True
+        axis %= self.rank
+        others = (self.strides[a] for a in range(self.rank) if a != axis and self.shape[a] != 1)
+        return (
+            self.strides[axis] == 1
+            and self.align % (width * self.dtype.size) == 0
+            and self.shape[axis] % width == 0
+            and all(stride % width == 0 for stride in others)
+        )
+
+    def vector_width(self, axis: int = -1) -> int:
+        """The most elements that one access along `axis` may take."""
+        return next(width for width in vector_widths(self.dtype.size) if self.allows_vectors(width, axis))
+
+
+Layouts = Mapping[str, Layout]
+
+
+def vector_widths(element_bytes: int) -> list[int]:
+    """Every count of elements that one access can move, widest first."""
+    return [width for width in (16, 8, 4, 2, 1) if width * element_bytes <= VECTOR_BYTES]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One axis that several operands walk together, with each one's stride along it."""
+
+    extent: int
+    strides: tuple[int, ...]
+
+
+def merge_axes(axes: Sequence[Axis]) -> list[Axis]:
+    """Drop axes of size 1, and join neighbours that are contiguous in every operand."""
+    merged: list[Axis] = []
+    for axis in axes:
+        if axis.extent == 1:
+            continue
+        if merged and all(
+            outer == inner * axis.extent for outer, inner in zip(merged[-1].strides, axis.strides, strict=True)
+        ):
+            merged[-1] = Axis(merged[-1].extent * axis.extent, axis.strides)
+        else:
+            merged.append(axis)
+    return merged
+
+
+def shared_axes(*layouts: Layout) -> list[Axis]:
+    """The axes of operands that have one shape."""
+    return [
+        Axis(extent, tuple(layout.strides[axis] for layout in layouts)) for axis, extent in enumerate(layouts[0].shape)
+    ]

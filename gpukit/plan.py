@@ -1,0 +1,119 @@
+"""A Plan is plain data: kernels, their launches and their scratch. Any backend runs any Plan."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpukit.dtypes import Array, DType
+from gpukit.errors import InputError
+from gpukit.layouts import address_of
+from gpukit.targets import MAX_BLOCK_THREADS, MAX_GRID, VECTOR_BYTES
+
+Dim3 = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class AddressOf:
+    """The argument that stands for a buffer's address, which only the backend knows."""
+
+    buffer: str
+
+
+Argument = AddressOf | int | float | bytes
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    dtype: DType
+    doc: str = ""
+    count: int = 1  # above 1 for a structure passed by value
+    align: int = 0  # for a pointer, the alignment in bytes that the kernel assumes
+
+    def pack(self, value: int | float | bytes) -> bytes:
+        """The parameter's bytes. An integer may be given as signed or as unsigned."""
+        size = self.dtype.size * self.count
+        if isinstance(value, bytes):
+            if len(value) != size:
+                raise InputError(f"parameter {self.name} takes {size} bytes, not {len(value)}")
+            return value
+        if self.dtype.is_float:
+            with np.errstate(over="ignore"):
+                return np.array(value, self.dtype.numpy).tobytes()
+        if not -(1 << (8 * size - 1)) <= value < 1 << (8 * size) or value != int(value):
+            raise InputError(f"parameter {self.name} takes an integer of {8 * size} bits, not {value}")
+        return (int(value) % (1 << (8 * size))).to_bytes(size, "little")
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One kernel of a PTX module."""
+
+    name: str
+    ptx: str = field(repr=False)
+    parameters: tuple[Parameter, ...]
+    path: str = ""  # the file that the PTX came from, for messages
+    origins: Mapping[int, str] = field(default_factory=dict, repr=False)  # PTX line -> Python line
+
+
+@dataclass(frozen=True)
+class Launch:
+    entry: Entry
+    grid: Dim3
+    block: Dim3
+    arguments: tuple[Argument, ...]
+    shared_bytes: int = 0  # dynamic
+
+    def __post_init__(self) -> None:
+        if len(self.arguments) != len(self.entry.parameters):
+            raise InputError(
+                f"kernel {self.entry.name} takes {len(self.entry.parameters)} arguments, not {len(self.arguments)}"
+            )
+        if not all(1 <= int(extent) <= limit for extent, limit in zip(self.grid, MAX_GRID, strict=True)):
+            raise InputError(f"grid {list(self.grid)} is outside [1, 1, 1] to {list(MAX_GRID)}")
+        if min(self.block) < 1 or math.prod(self.block) > MAX_BLOCK_THREADS or self.block[2] > 64:
+            raise InputError(f"block {list(self.block)} must have 1 to {MAX_BLOCK_THREADS} threads, at most 64 in z")
+
+    def packed_arguments(self, addresses: Mapping[str, int]) -> list[bytes]:
+        return [
+            parameter.pack(addresses[value.buffer] if isinstance(value, AddressOf) else value)
+            for parameter, value in zip(self.entry.parameters, self.arguments, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Plan:
+    launches: tuple[Launch, ...] = ()
+    scratch: Mapping[str, int] = field(default_factory=dict)  # bytes by name; starts undefined
+
+    def __add__(self, other: "Plan") -> "Plan":
+        return Plan(self.launches + other.launches, {**self.scratch, **other.scratch})
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A host array, of any strides, that a Plan's launches name. Results are written back into it."""
+
+    array: Array
+    writable: bool = True
+    defined: bool = True  # false for an output: reading it before writing it is a fault
+    guard: int = 0  # bytes on either side that belong to the same allocation and must not change
+
+    def span(self, margin: int = 0) -> tuple[Array, int]:
+        """Every byte from the lowest element to the highest, and the offset in them of element 0."""
+        array = self.array
+        if array.size == 0:
+            return np.empty(0, np.uint8), 0
+        low, high = np.lib.array_utils.byte_bounds(array)
+        lowest = array[(..., *(slice(-1, None) if stride < 0 else slice(1) for stride in array.strides))]
+        first_byte = lowest.reshape(1).view(np.uint8)
+        start = np.lib.stride_tricks.as_strided(first_byte, (2,), (-margin,))[1:]
+        data = np.lib.stride_tricks.as_strided(start, (high - low + 2 * margin,), (1,))
+        return data, address_of(array) - low + margin
+
+    @property
+    def skew(self) -> int:
+        """Element 0 lies this far past a 256-byte boundary on the device, so a Layout holds on both sides."""
+        return address_of(self.array) % VECTOR_BYTES
