@@ -1,0 +1,1 @@
+"""Whatever runs or assembles a Plan. A backend knows no op."""

@@ -1,0 +1,141 @@
+"""Floating-point arithmetic
+
+Approximate instructions return the correctly rounded value, or within an ulp of it.
+"""
+
+import functools
+from collections.abc import Callable
+from fractions import Fraction
+
+import numpy as np
+
+from gpukit.dtypes import Array
+from gpukit.sim import rounding
+from gpukit.sim.decode import NUMPY, Decoder, Step, form
+
+HALVES = "f16 f16x2 bf16 bf16x2"
+_MODES = " ".join(rounding.MODES)
+_Function = Callable[..., Array]
+
+# Arity; the operation in the operands' own type; the same for narrower types, done in f64 so that one
+# more rounding gives the right answer; and the sign of an f64 result's error.
+_ARITHMETIC: dict[str, tuple[int, _Function, _Function, Callable[..., Fraction]]] = {
+    "add": (2, np.add, rounding.sum_to_odd, lambda r, a, b: a + b - r),
+    "sub": (2, np.subtract, lambda a, b: rounding.sum_to_odd(a, -b), lambda r, a, b: a - b - r),
+    "mul": (2, np.multiply, np.multiply, lambda r, a, b: a * b - r),
+    "div": (2, np.divide, np.divide, lambda r, a, b: a / b - r),
+    "rcp": (1, np.reciprocal, np.reciprocal, lambda r, a: 1 / a - r),
+    "sqrt": (1, np.sqrt, np.sqrt, lambda r, a: a - r * r),
+    "fma": (
+        3,
+        lambda a, b, c: (rounding.fma32 if a.itemsize == 4 else rounding.fma64)(a, b, c),
+        lambda a, b, c: rounding.sum_to_odd(a * b, c),
+        lambda r, a, b, c: a * b + c - r,
+    ),
+}
+_APPROXIMATE: dict[str, _Function] = {
+    "ex2": np.exp2,
+    "lg2": np.log2,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tanh": np.tanh,
+    "rsqrt": lambda a: 1 / np.sqrt(a.astype(np.float64)),
+}
+_CLASSES: dict[str, _Function] = {
+    "finite": np.isfinite,
+    "infinite": np.isinf,
+    "number": lambda a: ~np.isnan(a),
+    "notanumber": np.isnan,
+    "normal": lambda a: np.isfinite(a) & (rounding.flush(a) == a),  # the ISA counts zero as normal
+    "subnormal": lambda a: np.isfinite(a) & (rounding.flush(a) != a),
+}
+_AFTERWARDS = {"ftz": rounding.flush, "sat": rounding.saturate, "relu": rounding.rectify}
+
+
+def _with_modifiers(ins: Decoder, function: _Function, arity: int) -> Step:
+    afterwards = [change for name, change in _AFTERWARDS.items() if ins.has(name)]
+    flushes = ins.has("ftz")
+
+    def modified(*operands: Array) -> Array:
+        result = function(*(map(rounding.flush, operands) if flushes else operands))
+        for change in afterwards:
+            result = change(result)
+        return result
+
+    return ins.uniform(modified if afterwards else function, arity)
+
+
+@form("fma", HALVES, "rn ftz sat relu")
+@form("add sub mul", HALVES, "rn ftz sat")
+@form("div rcp sqrt", "f32 f64", f"{_MODES} approx full ftz")
+@form("add sub mul fma mad", "f32 f64", f"{_MODES} ftz sat")
+def arithmetic(ins: Decoder) -> Step:
+    name = "fma" if ins.name == "mad" else ins.name
+    arity, native, widened, residual = _ARITHMETIC[name]
+    mode, dtype = ins.choice(rounding.MODES, "rn"), NUMPY[ins.type.removesuffix("x2")]
+
+    def directed(*operands: Array) -> Array:
+        if dtype.itemsize == 8:
+            return rounding.direct64(native(*operands), operands, residual, mode)
+        return rounding.narrow(widened(*(operand.astype(np.float64) for operand in operands)), dtype, mode)
+
+    def downward_sum(first: Array, *others: Array) -> Array:
+        """Rounding down, an exact zero is negative unless both terms are +0: mirror a sum to nearest."""
+        result, mirrored = directed(first, *others), -native(-first, *others[:-1], -others[-1])
+        return np.where((result == 0) & (mirrored == 0), mirrored, result)
+
+    if mode == "rm" and name in ("add", "sub", "fma"):
+        return _with_modifiers(ins, downward_sum, arity)
+    return _with_modifiers(ins, native if mode == "rn" and dtype.itemsize > 2 else directed, arity)
+
+
+@form("rsqrt", "f32 f64", "approx ftz")
+@form("ex2 tanh", HALVES, "approx ftz")
+@form("ex2 lg2 sin cos tanh", "f32", "approx ftz")
+def approximate(ins: Decoder) -> Step:
+    function = _APPROXIMATE[ins.name]
+    return _with_modifiers(
+        ins, lambda a: function(a.astype(np.float32) if a.itemsize == 2 else a).astype(a.dtype, copy=False), 1
+    )
+
+
+@form("abs neg", f"f32 f64 {HALVES}", "ftz")
+def sign(ins: Decoder) -> Step:
+    return _with_modifiers(ins, np.abs if ins.name == "abs" else np.negative, 1)
+
+
+@form("copysign", "f32 f64")
+def copy_sign(ins: Decoder) -> Step:
+    return ins.uniform(lambda sign_from, magnitude: np.copysign(magnitude, sign_from), 2)
+
+
+def extreme(a: Array, b: Array, largest: bool, keep_nan: bool = False) -> Array:
+    """PTX's min and max: +0 is above -0, and NaN loses unless it is to be kept."""
+    result: Array = (np.maximum if largest else np.minimum)(a, b)
+    if np.isnan(result).any():
+        result = result if keep_nan else (np.fmax if largest else np.fmin)(a, b)
+        result = np.where(np.isnan(result), rounding.canonical_nan(a.dtype), result)
+    if (result == 0).any():
+        raw = f"u{a.itemsize}"
+        signed = (np.bitwise_and if largest else np.bitwise_or)(a.view(raw), b.view(raw))
+        result = np.where(a == b, signed.view(a.dtype), result)
+    return result
+
+
+@form("min max", f"f32 f64 {HALVES}", "ftz NaN xorsign abs")
+def minimum_maximum(ins: Decoder) -> Step:
+    pairwise = functools.partial(extreme, largest=ins.name == "max", keep_nan=ins.has("NaN"))
+    magnitudes, xor_sign = ins.has("abs"), ins.has("xorsign")
+
+    def choose(*operands: Array) -> Array:
+        result = functools.reduce(pairwise, map(np.abs, operands) if magnitudes else operands)
+        if xor_sign:
+            return np.where((np.signbit(operands[0]) ^ np.signbit(operands[1])) & ~np.isnan(result), -result, result)
+        return result
+
+    return _with_modifiers(ins, choose, len(ins.operands(3, 4)) - 1)
+
+
+@form("testp", "f32 f64", " ".join(_CLASSES))
+def classify(ins: Decoder) -> Step:
+    return ins.compute(_CLASSES[ins.choice(_CLASSES)], "pred", [ins.type])

@@ -1,0 +1,97 @@
+"""Loads, stores and fences
+
+Cache hints are accepted and change nothing.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gpukit.sim.decode import NUMPY, RAW, Decoder, Step, form
+from gpukit.sim.regions import ITEMS
+from gpukit.sim.threads import Threads
+
+if TYPE_CHECKING:
+    from gpukit.sim.batch import Batch
+
+SCOPES = "cta cluster gpu sys"
+PREFETCH_HINTS = "L2::cache_hint L2::64B L2::128B L2::256B"
+_TYPES = "b8 b16 b32 b64 u8 u16 u32 u64 s8 s16 s32 s64 f32 f64"
+_EVICTION = (
+    "L1::evict_normal L1::evict_unchanged L1::evict_first L1::evict_last L1::no_allocate "
+    "L2::evict_normal L2::evict_first L2::evict_last"
+)
+_COMMON = f"global shared shared::cta local param param::func v2 v4 v8 weak volatile relaxed {SCOPES} {_EVICTION}"
+_STRONG = ("volatile", "relaxed", "acquire", "release")
+
+
+def _vector_length(ins: Decoder) -> int:
+    length = int(ins.choice(("v2", "v4", "v8"), "v1")[1:])
+    return length if length * ins.bits // 8 in ITEMS else ins.refuse("accesses wider than 16 bytes")
+
+
+def publish(ins: Decoder, batch: "Batch", threads: Threads) -> None:
+    batch.clocks.publish(batch.warps_of(threads), beyond_block=not ins.has("cta"))
+
+
+@form("ld ldu", _TYPES, f"{_COMMON} const param::entry acquire nc ca cg cs lu cv {PREFETCH_HINTS}")
+def load(ins: Decoder) -> Step:
+    target, place = ins.operands(2, 3)[:2]
+    length, dtype = _vector_length(ins), NUMPY[ins.type]
+    space, address = ins.address(place, ins.space())
+    writers = [ins.dest(operand, ins.type) for operand in ins.items(target, length)]
+    size, strong = length * dtype.itemsize, any(map(ins.has, _STRONG))
+
+    def step(batch: "Batch", threads: Threads) -> None:
+        addresses = address(batch.registers)
+        if len(addresses) == 1 and space in ("param", "const"):
+            items = batch.memory.load(batch, space, addresses, size, threads.index[:1])
+        else:
+            items = threads.spread(
+                batch.memory.load(batch, space, threads.pick(addresses), size, threads.index, strong)
+            )
+        batch.scheduler.polled |= strong
+        for write, values in zip(writers, np.ascontiguousarray(items.view(dtype).reshape(-1, length).T), strict=True):
+            write(batch.registers, values, threads)
+
+    return step
+
+
+@form("st", _TYPES, f"{_COMMON} release wb cg cs wt L2::cache_hint")
+def store(ins: Decoder) -> Step:
+    place, source = ins.operands(2, 3)[:2]
+    length, raw = _vector_length(ins), RAW[ins.bits]
+    space, address = ins.address(place, ins.space())
+    readers = [ins.source(operand, ins.type) for operand in ins.items(source, length)]
+    size, strong, releases = length * raw.itemsize, any(map(ins.has, _STRONG)), ins.has("release")
+    ins.stores = space, size
+
+    def step(batch: "Batch", threads: Threads) -> None:
+        values = np.empty((threads.count, length), raw)
+        for column, read in enumerate(readers):
+            values[:, column] = threads.pick(read(batch.registers)).view(raw)
+        if releases:
+            publish(ins, batch, threads)
+        addresses = threads.pick(address(batch.registers))
+        batch.memory.store(batch, space, addresses, values.view(ITEMS[size]).ravel(), threads.index, strong)
+
+    return step
+
+
+@form("membar", "", "cta gl sys")
+@form("fence", "", f"sc acq_rel acquire release {SCOPES}")
+def fence(ins: Decoder) -> Step:
+    ins.operands(0)
+    return lambda batch, threads: None if ins.has("acquire") else publish(ins, batch, threads)
+
+
+@form("prefetch prefetchu", "", f"global local L1 L2 {_EVICTION}")
+def prefetch(ins: Decoder) -> Step:
+    ins.address(ins.operands(1)[0], ins.space())
+    return lambda batch, threads: None
+
+
+@form("createpolicy", "b64", f"fractional L2::evict_unchanged {_EVICTION}")
+def create_policy(ins: Decoder) -> Step:
+    write = ins.dest(ins.operands(1, 2)[0], "b64")
+    return lambda batch, threads: write(batch.registers, np.zeros(1, np.uint64), threads)

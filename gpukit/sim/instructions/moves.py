@@ -1,0 +1,62 @@
+"""Moves and address conversion"""
+
+import functools
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gpukit.dtypes import Array
+from gpukit.ptx import ir
+from gpukit.sim.decode import RAW, Decoder, Step, form
+from gpukit.sim.regions import GENERIC_WINDOWS, WINDOW_BYTES
+from gpukit.sim.threads import Threads
+
+if TYPE_CHECKING:
+    from gpukit.sim.batch import Batch
+
+_SPACES = "global shared shared::cta local const param param::entry"
+
+
+@form("mov", "pred b8 b16 b32 b64 u8 u16 u32 u64 s8 s16 s32 s64 f16 f32 f64")
+def move(ins: Decoder) -> Step:
+    """Braces on either side split the word into equal parts, the lowest first."""
+    target, source = ins.operands(2)
+    targets, sources = (side.items if isinstance(side, ir.Braces) else (side,) for side in (target, source))
+    parts = len(targets) * len(sources)
+    if parts == 1:
+        return ins.uniform(lambda value: value, 1)
+    if parts not in (2, 4) or parts not in (len(targets), len(sources)) or ins.bits // parts < 8:
+        ins.fail("one side must be whole, and the other 2 or 4 parts of at least a byte")
+    part_bits, whole = ins.bits // parts, RAW[ins.bits]
+    readers = [ins.source(operand, f"b{ins.bits // len(sources)}") for operand in sources]
+    writers = [ins.dest(operand, f"b{ins.bits // len(targets)}") for operand in targets]
+
+    def pack(batch: "Batch", threads: Threads) -> None:
+        shifted = (read(batch.registers).astype(whole) << at * part_bits for at, read in enumerate(readers))
+        writers[0](batch.registers, functools.reduce(np.bitwise_or, shifted), threads)
+
+    def unpack(batch: "Batch", threads: Threads) -> None:
+        word = readers[0](batch.registers)
+        for at, write in enumerate(writers):
+            write(batch.registers, (word >> at * part_bits).astype(RAW[part_bits]), threads)
+
+    return pack if len(sources) > 1 else unpack
+
+
+@form("cvta", "u64", f"to {_SPACES}")
+def convert_address(ins: Decoder) -> Step:
+    window = GENERIC_WINDOWS.get(ins.space(), 0)
+    shift = np.uint64((-window if ins.has("to") else window) % 2**64)
+    return ins.uniform(lambda address: address + shift if window else address, 1)
+
+
+@form("isspacep", "", _SPACES)
+def is_in_space(ins: Decoder) -> Step:
+    space = ins.space()
+
+    def inside(address: Array) -> Array:
+        if space == "global":
+            return address < min(GENERIC_WINDOWS.values())
+        return address - GENERIC_WINDOWS.get(space, 0) < WINDOW_BYTES
+
+    return ins.compute(inside, "pred", ["u64"])

@@ -1,0 +1,93 @@
+"""Runs one launch, a batch of blocks at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpukit.errors import InputError
+from gpukit.findings import Finding
+from gpukit.plan import Entry
+from gpukit.sim.batch import Batch, Context
+from gpukit.sim.clocks import Clocks
+from gpukit.sim.counters import Counters
+from gpukit.sim.memory import GlobalMemory, Memory
+from gpukit.sim.program import Program, link
+from gpukit.sim.report import Fault, Report
+from gpukit.sim.scheduler import Order
+from gpukit.sim.threads import Geometry
+from gpukit.targets import TARGETS
+
+DEFAULT_MAX_STEPS = 2_000_000
+_BATCH_BYTES = 2**25  # of shared and local memory
+
+
+@dataclass(frozen=True)
+class Options:
+    sanitize: bool = True  # races and unwritten memory; bounds, alignment and deadlock are always checked
+    count: bool = False
+    order: Order = "lockstep"
+    max_steps: int = DEFAULT_MAX_STEPS  # instructions that one batch may issue
+    batch_threads: int = 16384  # fewer pay too much to Python, and more fall out of the cache
+
+
+@dataclass(frozen=True)
+class Simulation:
+    entry: Entry
+    program: Program
+    findings: list[Finding]
+    finished: bool  # false if a fault stopped it, so that its outputs mean nothing
+    thread_instructions: int
+    counters: Counters | None
+
+
+def simulate(
+    entry: Entry,
+    geometry: Geometry,
+    arguments: Sequence[bytes],
+    device: GlobalMemory,
+    options: Options,
+    on_blocks: Callable[[int], None] = lambda blocks: None,
+) -> Simulation:
+    """Run `entry` with each parameter's bytes, on the regions of `device`. `on_blocks` hears of progress."""
+    program = link(entry.ptx, entry.name, entry.path)
+    block_bytes = _check_launch(program, geometry, arguments)
+    blocks = math.prod(geometry.grid)
+    per_batch = max(1, min(blocks, options.batch_threads // geometry.padded, _BATCH_BYTES // max(block_bytes, 1)))
+
+    clocks, report = Clocks(geometry), Report(entry, program, geometry)
+    memory = Memory(program, geometry, per_batch, arguments, device, clocks, report, options.sanitize)
+    counters = Counters() if options.count else None
+    context = Context(program, geometry, memory, clocks, report, counters, options.order, options.max_steps)
+    executed, finished = 0, True
+    try:
+        with np.errstate(all="ignore"):
+            for first in range(0, blocks, per_batch):
+                batch = Batch(context, first, min(per_batch, blocks - first))
+                batch.run()
+                executed += batch.scheduler.thread_instructions
+                on_blocks(batch.blocks)
+    except Fault:
+        finished = False
+    return Simulation(entry, program, report.findings, finished, executed, counters)
+
+
+def _check_launch(program: Program, geometry: Geometry, arguments: Sequence[bytes]) -> int:
+    """Refuse what the driver would. Returns the bytes of shared and local memory that a block takes."""
+    function = program.function
+    if [len(argument) for argument in arguments] != [parameter.size for parameter in function.parameters]:
+        raise InputError(f"the arguments do not match the parameters of kernel {function.name}")
+    if (required := function.directives.get("reqntid")) and (*required, 1, 1)[:3] != tuple(geometry.block):
+        raise InputError(f"kernel {function.name} needs block {[*required, 1, 1][:3]}, not {list(geometry.block)}")
+    if (most := function.directives.get("maxntid")) and math.prod(geometry.block) > math.prod(most):
+        raise InputError(f"kernel {function.name} allows at most {math.prod(most)} threads in a block")
+
+    def declared(space: str) -> int:
+        return sum(variable.size or 0 for variable in program.variables if variable.space == space)
+
+    # PTX also runs on later GPUs, and the module's other kernels may own some of its shared variables.
+    limit = max(target.block_shared_bytes for target in TARGETS.values())
+    if geometry.dynamic_shared_bytes > limit:
+        raise InputError(f"{geometry.dynamic_shared_bytes} bytes of shared memory is more than any GPU gives ({limit})")
+    return declared("shared") + geometry.dynamic_shared_bytes + declared("local") * geometry.padded

@@ -1,0 +1,236 @@
+"""Loads and stores: finds each address's region, checks it, and tells the sanitizer and the counters."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+import numpy as np
+
+from gpukit.dtypes import Array
+from gpukit.findings import Kind
+from gpukit.sim.clocks import Clocks
+from gpukit.sim.regions import GENERIC_WINDOWS, ITEMS, WINDOW_BYTES, Access, AddressSpace, Region
+from gpukit.sim.report import Fault, Report
+from gpukit.sim.shadow import Shadow
+from gpukit.sim.symbols import Placed
+from gpukit.sim.threads import Geometry
+from gpukit.sizes import round_up
+from gpukit.targets import VECTOR_BYTES
+
+if TYPE_CHECKING:
+    from gpukit.sim.batch import Batch
+    from gpukit.sim.program import Program
+
+_WINDOW_SPACES = {window // WINDOW_BYTES: space for space, window in GENERIC_WINDOWS.items()}
+_PARTIAL_SYNC = ("mbarrier", "bar.arrive", "barrier.arrive", "bar.cta.arrive", "barrier.cta.arrive")
+
+
+class GlobalMemory(AddressSpace):
+    """What outlives a launch: the buffers, and each module's own variables."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.module_variables: dict[tuple[str, str], Region] = {}
+        self.last_shadows: list[Shadow] = []
+
+    def settle(self) -> None:
+        """Note what the last launch wrote. This is put off until a launch needs it, since most never do."""
+        for shadow in self.last_shadows:
+            shadow.region.defined = shadow.defined_bytes()
+        self.last_shadows = []
+
+
+class Memory:
+    """Every state space, for the length of one launch."""
+
+    def __init__(
+        self,
+        program: "Program",
+        geometry: Geometry,
+        batch_blocks: int,
+        arguments: Sequence[bytes],
+        device: GlobalMemory,
+        clocks: Clocks,
+        report: Report,
+        sanitize: bool,
+    ) -> None:
+        self.program, self.geometry, self.clocks, self.report = program, geometry, clocks, report
+        self.spaces = {space: AddressSpace() for space in ("global", *GENERIC_WINDOWS)}
+        self.spaces["global"].regions += device.regions
+        copies = {"shared": batch_blocks, "local": batch_blocks * geometry.padded}
+        for position, variable in enumerate(program.variables):
+            initial = arguments[position] if position < len(arguments) else variable.initial
+            region = self._region(variable, initial, copies.get(variable.space, 0))
+            if variable.space == "global":
+                region = device.module_variables.setdefault((report.entry.ptx, variable.name), region)
+                region.base = variable.address
+            self.spaces[variable.space].add(region)
+
+        device.settle()
+        self.shadows = {region: self._shadow(region) for region in self._watched() if sanitize}
+        device.last_shadows = [shadow for shadow in self.shadows.values() if not shadow.is_shared]
+
+    def _region(self, variable: Placed, initial: bytes, copies: int) -> Region:
+        size = self.geometry.dynamic_shared_bytes if variable.size is None else variable.size
+        pitch = round_up(size, VECTOR_BYTES) if copies else 0
+        data = np.zeros(pitch * copies or size, np.uint8)
+        data[: len(initial)] = np.frombuffer(initial, np.uint8)
+        space = variable.space
+        writable, defined = space not in ("const", "param"), space != "shared"
+        return Region(variable.name, space, variable.address, size, data, pitch, writable=writable, defined=defined)
+
+    def _watched(self) -> Iterator[Region]:
+        return (r for space in ("global", "shared") for r in self.spaces[space].regions if r.writable)
+
+    def _shadow(self, region: Region) -> Shadow:
+        partial = region.space == "shared" and any(
+            op.instruction.opcode.startswith(_PARTIAL_SYNC)
+            or (op.form.family == "barriers" and len(op.instruction.operands) > 1)
+            for op in self.program.ops
+        )
+        cell_bytes = self.program.narrowest_store[region.space]
+        return Shadow(region, cell_bytes, self.clocks, self.report, self.geometry.warps if partial else 1)
+
+    def start_batch(self) -> None:
+        for region in self.spaces["shared"].regions:
+            region.data.fill(0xFF)
+
+    def locate(
+        self,
+        batch: "Batch",
+        space: str,
+        addresses: Array,
+        size: int,
+        threads: Array,
+        action: str,
+        strong: bool = False,
+    ) -> list[Access]:
+        """Split an instruction's access by region. Bounds and alignment are checked here, always."""
+        accesses: list[Access] = []
+        chosen: Array | slice = slice(None)
+        while True:
+            low, high = int(addresses.min()), int(addresses.max()) + size
+            inner = _WINDOW_SPACES.get(low // WINDOW_BYTES, "global") if space == "generic" else space
+            window = GENERIC_WINDOWS.get(inner, 0) if space == "generic" else 0
+            region = self.spaces[inner].nearest(low - window)
+            if region is None or not 0 <= low - window - region.base <= region.size - size:
+                self._out_of_bounds(batch, inner, region, addresses - window, size, threads, action)
+            start = window + region.base
+            if high <= start + region.size:
+                last = self._access(batch, region, addresses - start, size, threads, low - start, high - start, action)
+                last.chosen, last.strong = chosen, strong
+                return [*accesses, last]
+            positions = np.arange(len(threads)) if isinstance(chosen, slice) else chosen
+            inside = addresses <= start + region.size - size
+            [part] = self.locate(batch, space, addresses[inside], size, threads[inside], action, strong)
+            part.chosen = positions[inside]
+            accesses.append(part)
+            addresses, threads, chosen = addresses[~inside], threads[~inside], positions[~inside]
+
+    def _access(
+        self,
+        batch: "Batch",
+        region: Region,
+        offsets: Array,
+        size: int,
+        threads: Array,
+        low: int,
+        high: int,
+        action: str,
+    ) -> Access:
+        expected = -region.base % size
+        if size > 1 and (
+            np.bitwise_or.reduce(offsets) & (size - 1) != expected
+            or (expected and np.bitwise_and.reduce(offsets) & (size - 1) != expected)
+        ):
+            wrong = offsets % size != expected
+            message = f"{action} of {size} bytes at an address that is no multiple of {size}"
+            self._fault(batch, "misaligned", message, action, region, offsets[wrong], threads[wrong])
+        if action != "read" and not region.writable:
+            self._fault(batch, "out-of-bounds", f"{action} of a read-only operand", action, region, offsets, threads)
+        if region.pitch:
+            offsets = offsets + batch.copy_offsets(region, threads)
+        return Access(region, size, threads, offsets, low, high, slice(None))
+
+    def _out_of_bounds(
+        self,
+        batch: "Batch",
+        space: str,
+        region: Region | None,
+        addresses: Array,
+        size: int,
+        threads: Array,
+        action: str,
+    ) -> NoReturn:
+        lowest = int(addresses.min())
+        if region is None or abs(lowest - region.base) > region.size + 2**38:
+            message = f"{action} of {size} bytes at {space} address {lowest % 2**64:#x}, where there is no memory"
+            self._fault(batch, "out-of-bounds", message, action, None, addresses, threads[addresses == lowest])
+        offsets = addresses - region.base
+        outside = (offsets < 0) | (offsets > region.size - size)
+        message = f"{action} of {size} bytes outside {region.size} bytes of {space} memory"
+        self._fault(batch, "out-of-bounds", message, action, region, offsets[outside], threads[outside])
+
+    def _fault(
+        self,
+        batch: "Batch",
+        kind: Kind,
+        message: str,
+        action: str,
+        region: Region | None,
+        offsets: Array,
+        threads: Array,
+    ) -> NoReturn:
+        where = (region.name, int(offsets[0]) - region.origin) if region else (None, None)
+        self.report.add(kind, message, [batch.witness(action, int(threads[0]))], len(threads), *where)
+        raise Fault
+
+    def load(
+        self, batch: "Batch", space: str, addresses: Array, size: int, threads: Array, strong: bool = False
+    ) -> Array:
+        """An item of `size` bytes for each of `threads`."""
+        accesses = self.locate(batch, space, addresses, size, threads, "read", strong)
+        for access in accesses:
+            batch.count(access, "load")
+            if shadow := self.shadows.get(access.region):
+                shadow.read(access, self.clocks.stamps(batch.pc, access.threads, strong))
+        if strong:
+            self.clocks.observe(threads)
+        if len(accesses) == 1:
+            loaded: Array = access.region.items(size)[access.index]
+            return loaded
+        values = np.empty(len(threads), ITEMS[size])
+        for access in accesses:
+            values[access.chosen] = access.region.items(size)[access.index]
+        return values
+
+    def store(
+        self,
+        batch: "Batch",
+        space: str,
+        addresses: Array,
+        values: Array,
+        threads: Array,
+        strong: bool = False,
+    ) -> None:
+        for access in self.locate(batch, space, addresses, values.itemsize, threads, "write", strong):
+            self.note_write(batch, access, values[access.chosen])
+            access.region.items(access.size)[access.index] = values[access.chosen]
+
+    def note_write(self, batch: "Batch", access: Access, values: Array, in_flight: bool = False) -> None:
+        batch.count(access, "store")
+        if shadow := self.shadows.get(access.region):
+            shadow.write(access, self.clocks.stamps(batch.pc, access.threads, access.strong), values, in_flight)
+
+    def note_atomic(self, batch: "Batch", access: Access) -> None:
+        batch.count(access, "atomic")
+        if shadow := self.shadows.get(access.region):
+            stamps = self.clocks.stamps(batch.pc, access.threads, True)
+            shadow.read(access, stamps)
+            shadow.write(access, stamps, None)
+        self.clocks.observe(access.threads)
+
+    def land(self, access: Access, values: Array, pc: int) -> None:
+        """Complete the asynchronous write that the instruction at `pc` began."""
+        access.region.items(access.size)[access.index] = values
+        if shadow := self.shadows.get(access.region):
+            shadow.land(access, self.clocks.stamps(pc, access.threads, False))

@@ -1,0 +1,218 @@
+"""Linking: one kernel of a module as a flat list of decoded steps, its device functions inlined."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+import gpukit.sim.instructions  # noqa: F401  (fills the table of forms)
+from gpukit.errors import UnsupportedError, unknown
+from gpukit.ptx import ir
+from gpukit.ptx.parser import MAX_NESTING, parse_module, ptx_error
+from gpukit.sim.decode import RAW, Decoder, Form, Reader, Step
+from gpukit.sim.regions import GENERIC_WINDOWS, MODULE_GLOBALS
+from gpukit.sim.symbols import Names, Placed, Register, Target
+from gpukit.sim.threads import SPECIAL_REGISTERS
+from gpukit.sizes import round_up
+from gpukit.targets import VECTOR_BYTES
+
+MAX_INSTRUCTIONS = 500_000
+MAX_VARIABLE_BYTES = {
+    "shared": 227 * 2**10,
+    "local": 512 * 2**10,
+    "const": 64 * 2**10,
+    "param": 2**15,
+    "global": 2**30,
+}
+# Variables lie apart, so that overrunning one does not land in the next. Swizzled tiles need this
+# alignment of dynamic shared memory too, whatever it declares.
+_GAP = 1024
+
+
+@dataclass(slots=True)
+class Op:
+    instruction: ir.Instruction
+    form: Form
+    run: Step
+    guard: Reader | None
+    members: Reader | None
+    dead: tuple[Register, ...] = ()  # temporaries that nothing reads after this
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    module: ir.Module
+    function: ir.Function
+    ops: Sequence[Op]
+    registers: Sequence[Register]
+    specials: dict[str, Register]
+    variables: Sequence[Placed]  # the kernel's parameters come first
+    narrowest_store: dict[str, int]  # bytes, by state space
+
+
+@functools.lru_cache(maxsize=8)
+def link(ptx: str, entry: str, path: str = "") -> Program:
+    module = parse_module(ptx, path)
+    if entry not in module.entries:
+        raise unknown("kernel", entry, module.entries)
+    with np.errstate(all="ignore"):
+        return _Linker(module, path).link(module.entries[entry])
+
+
+class _Linker:
+    def __init__(self, module: ir.Module, path: str) -> None:
+        self.module, self.path = module, path
+        self.functions = {function.name: function for function in module.functions if function.body is not None}
+        self.top = Names(None, [])
+        self.code: list[tuple[ir.Instruction, Names]] = []
+        self.labelled: set[int] = set()
+        self.variables: list[Placed] = []
+        self.ends = {"shared": 0, "local": 0, "const": 0, "param": 0, "global": MODULE_GLOBALS}
+
+    def link(self, function: ir.Function) -> Program:
+        specials = {name: self.top.add_register(name, 32) for name in SPECIAL_REGISTERS}
+        names = self.top.inner()
+        for parameter in function.parameters:
+            self.declare(parameter, names)
+        for variable in self.module.variables:
+            self.declare(variable, self.top)
+        self.flatten(function.body or (), names, ())
+        self.code.append((ir.Instruction("ret", line=self.code[-1][0].line if self.code else 1), names))
+        self.place_dynamic_shared()
+
+        decoders = [Decoder(instruction, scope, self.path) for instruction, scope in self.code]
+        ops = [_decode(decoder) for decoder in decoders]
+        self.mark_dead(decoders, ops)
+        stores = [decoder.stores for decoder in decoders if decoder.stores]
+        narrowest = {
+            space: min((size for where, size in stores if where in (space, "generic")), default=VECTOR_BYTES)
+            for space in ("global", "shared")
+        }
+        read = {slot for decoder in decoders for slot in decoder.reads}
+        used = {name: register for name, register in specials.items() if register.slot in read}
+        return Program(self.module, function, ops, self.top.registers, used, self.variables, narrowest)
+
+    def declare(self, variable: ir.Variable, names: Names) -> None:
+        bits = ir.TYPE_BITS[variable.type]
+        if variable.space == "reg":
+            if bits not in RAW or variable.count != 1:
+                raise self.unsupported(variable.line, "vector and 128-bit registers")
+            if variable.numbered is None:
+                names.add_register(variable.name, bits)
+            else:
+                names.numbered[variable.name] = (variable.numbered, bits)
+        elif variable.space != "shared" or variable.count is not None:
+            if variable.size > (limit := MAX_VARIABLE_BYTES[variable.space]):
+                raise ptx_error(self.path, variable.line, f"{variable.name} is over the limit of {limit} bytes")
+            address = self.allocate(variable.space, variable.size)
+            placed = Placed(variable.name, variable.space, address, variable.size, self.initial_bytes(variable))
+            names.symbols[variable.name] = placed
+            self.variables.append(placed)
+
+    def allocate(self, space: str, size: int) -> int:
+        address = round_up(self.ends[space] + _GAP // 2, _GAP)
+        self.ends[space] = address + size
+        return address
+
+    def place_dynamic_shared(self) -> None:
+        """Every unsized shared array of the module names the same memory."""
+        unsized = [v.name for v in self.module.variables if v.space == "shared" and v.count is None]
+        if unsized:
+            self.variables.append(Placed(unsized[0], "shared", self.allocate("shared", 0), None))
+            self.top.symbols.update(dict.fromkeys(unsized, self.variables[-1]))
+
+    def initial_bytes(self, variable: ir.Variable) -> bytes:
+        if len(variable.initial) * variable.element_bytes > variable.size:
+            raise ptx_error(self.path, variable.line, f"{variable.name} has more initial values than elements")
+        if not variable.initial:
+            return b""
+        decoder = Decoder(ir.Instruction(f"mov.{variable.type}", line=variable.line), self.top, self.path)
+
+        def pack(value: ir.Operand) -> bytes:
+            if isinstance(value, str) and value in self.functions:
+                raise self.unsupported(variable.line, "function pointers")
+            if isinstance(value, ir.Displaced) and isinstance(named := decoder.symbol(value.name), Placed):
+                value = named.address + value.offset + GENERIC_WINDOWS.get(named.space, 0)
+            if isinstance(value, str | ir.Not | ir.Braces):
+                value = ir.Displaced(str(value), 0)  # only a variable's address is a constant
+            return decoder.source(value, variable.type)([]).tobytes()
+
+        return b"".join(map(pack, variable.initial))
+
+    def flatten(self, body: Sequence[ir.Statement], names: Names, callers: tuple[str, ...]) -> None:
+        for statement in body:
+            match statement:
+                case ir.Variable(space="param"):  # a call's argument or result, private to each thread
+                    self.declare(replace(statement, space="local"), names)
+                case ir.Variable():
+                    self.declare(statement, names)
+                case ir.Label(name, targets):
+                    self.mark(name, names, targets)
+                case ir.Scope(inner):
+                    self.flatten(inner, names.inner(), callers)
+                case ir.Instruction("call" | "call.uni"):
+                    self.inline(statement, names, callers)
+                case ir.Instruction("ret" | "ret.uni") if callers:
+                    self.code.append((replace(statement, opcode="bra", operands=("return.",)), names))
+                case ir.Instruction():
+                    self.code.append((statement, names))
+
+    def mark(self, label: str, names: Names, table: tuple[str, ...] = ()) -> None:
+        names.symbols[label] = Target(len(self.code), table)
+        self.labelled.add(len(self.code))
+
+    def inline(self, call: ir.Instruction, names: Names, callers: tuple[str, ...]) -> None:
+        name = next((operand for operand in call.operands if isinstance(operand, str)), "")
+        if name == "__assertfail":
+            self.code.append((replace(call, opcode="trap", operands=()), names))
+            return
+        if (callee := self.functions.get(name)) is None:
+            raise self.unsupported(call.line, f"calls to '{name}', which is no function defined in this module")
+        if name in callers:
+            raise self.unsupported(call.line, f"recursion, here of '{name}'")
+        if len(callers) >= MAX_NESTING or len(self.code) + len(self.labelled) > MAX_INSTRUCTIONS:
+            raise self.unsupported(call.line, f"calls over {MAX_NESTING} deep or {MAX_INSTRUCTIONS} instructions long")
+        passed = [item for operand in call.operands if isinstance(operand, ir.Parens) for item in operand.items]
+        formals = (*callee.results, *callee.parameters)
+        if len(passed) != len(formals):
+            raise ptx_error(self.path, call.line, f"'{name}' takes {len(formals)} arguments and results")
+        inside, site = self.top.inner(), names.inner()
+        for formal, actual in zip(formals, passed, strict=True):
+            if not isinstance(actual, str) or not isinstance(symbol := names.find(actual), Placed):
+                raise self.unsupported(call.line, "arguments that are not .param variables")
+            inside.symbols[formal.name] = symbol
+        # The call itself stays as a branch past the body, taken by the threads that its guard leaves out.
+        skip = call.guard.name if isinstance(call.guard, ir.Not) else ir.Not(call.guard) if call.guard else None
+        if skip:
+            self.code.append((replace(call, opcode="bra", operands=("return.",), guard=skip), site))
+        self.flatten(callee.body or (), inside, (*callers, name))
+        self.mark("return.", inside)
+        self.mark("return.", site)
+
+    def mark_dead(self, decoders: Sequence[Decoder], ops: Sequence[Op]) -> None:
+        """Find the registers that live within one basic block. Dropping them saves memory and merges."""
+        homes: dict[int, int | None] = {}
+        last_use: dict[int, int] = {}
+        block = 0
+        for pc, decoder in enumerate(decoders):
+            block += pc in self.labelled or ops[pc - 1].form.flow
+            for slot in decoder.writes:
+                homes.setdefault(slot, None if slot in decoder.reads or decoder.instruction.guard else block)
+            for slot in (*decoder.reads, *decoder.writes):
+                last_use[slot] = pc
+                if homes.setdefault(slot, None) != block:
+                    homes[slot] = None
+        for slot, home in homes.items():
+            if home is not None and not ops[last_use[slot]].form.flow:
+                ops[last_use[slot]].dead += (self.top.registers[slot],)
+
+    def unsupported(self, line: int, what: str) -> UnsupportedError:
+        return UnsupportedError(f"{self.path or 'PTX'}:{line}: the simulator does not support {what}")
+
+
+def _decode(decoder: Decoder) -> Op:
+    instruction = decoder.instruction
+    guard = None if instruction.guard is None else decoder.source(instruction.guard, "pred")
+    run = decoder.form.decode(decoder)
+    return Op(instruction, decoder.form, run, guard, decoder.members)

@@ -1,0 +1,129 @@
+"""IEEE arithmetic that NumPy lacks: fused multiply-add, and rounding in a chosen direction."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from gpukit.dtypes import Array
+
+MODES = ("rn", "rz", "rm", "rp")
+_BF16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def _bits(values: Array) -> Array:
+    return values.view(f"u{values.itemsize}")
+
+
+def _redirect(nearest: Array, error: Array, mode: str) -> Array:
+    """Move a result rounded to nearest, whose exact value lies `error` above it, to the `mode` neighbour.
+    Mode "odd" keeps the inexactness in the last bit, so that a second, narrower rounding is still right."""
+    bits, negative = _bits(nearest), np.signbit(nearest)
+    inexact = (error > 0) | (error < 0)
+    truncated = bits - (inexact & ((error < 0) != negative))
+    away = {"rz": False, "rm": negative, "rp": ~negative, "odd": truncated & 1 == 0}[mode]
+    moved: Array = truncated + (inexact & away)
+    return moved.view(nearest.dtype)
+
+
+def narrow(values: Array, dtype: np.dtype[Any], mode: str = "rn") -> Array:
+    """Round f32 or f64 values once, to a narrower float type."""
+    if dtype == _BF16 and values.dtype == np.float64:
+        values = narrow(values, np.dtype(np.float32), "odd")  # the library's own cast would round twice
+    nearest = values.astype(dtype)
+    return nearest if mode == "rn" else _redirect(nearest, values - nearest.astype(values.dtype), mode)
+
+
+def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    total = a + b
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+def sum_to_odd(a: Array, b: Array) -> Array:
+    return _redirect(*_two_sum(a, b), "odd")
+
+
+def _two_product(a: Array, b: Array) -> tuple[Array, Array]:
+    def split(x: Array) -> tuple[Array, Array]:
+        scaled = x * (2.0**27 + 1)
+        high = scaled - (scaled - x)
+        return high, x - high
+
+    (a_high, a_low), (b_high, b_low), product = split(a), split(b), a * b
+    return product, a_low * b_low - (product - a_high * b_high - a_low * b_high - a_high * b_low)
+
+
+def _nearest(exact: Fraction) -> float:
+    try:
+        return float(exact)
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
+
+
+def fma64(a: Array, b: Array, c: Array) -> Array:
+    """Boldo and Melquiond's emulation, with exact fractions where its steps would overflow or underflow."""
+    a, b, c = np.broadcast_arrays(a, b, c)
+    product, product_error = _two_product(a, b)
+    total, total_error = _two_sum(c, product)
+    result: Array = total + sum_to_odd(product_error, total_error)
+    finite_factors = np.isfinite(a) & np.isfinite(b)
+    trivial = ~(finite_factors & np.isfinite(c)) | (a == 0) | (b == 0)
+    result = np.where(trivial, np.where(finite_factors & np.isinf(c), c, product + c), result)
+    for at in np.flatnonzero(~trivial & (~np.isfinite(result) | (np.abs(product) < 2.0**-900))):
+        result[at] = _nearest(Fraction(a[at]) * Fraction(b[at]) + Fraction(c[at]))
+    return result
+
+
+def fma32(a: Array, b: Array, c: Array) -> Array:
+    product = a.astype(np.float64) * b  # exact
+    total = product + c
+    # Rounding twice goes wrong only where the f64 sum is a tie for f32, or the result is subnormal.
+    result: Array = total.astype(np.float32)
+    doubtful = (total.view(np.uint32)[::2] << 3 == 1 << 31) | ((_bits(result) << 1) - 1 < 1 << 24)
+    if doubtful.any() or ((result == 0) & (total != 0)).any():
+        return sum_to_odd(product, c.astype(np.float64)).astype(np.float32)
+    return result
+
+
+def direct64(nearest: Array, operands: tuple[Array, ...], residual: Callable[..., Fraction], mode: str) -> Array:
+    """Round an f64 result in a direction. `residual(result, *operands)` has the sign of its error.
+    It goes element by element: compilers emit these only on rare paths."""
+    error = np.zeros(len(nearest))
+    for at, (result, *values) in enumerate(zip(*np.broadcast_arrays(nearest, *operands), strict=True)):
+        if all(map(math.isfinite, values)) and not math.isnan(result):
+            try:
+                excess = residual(Fraction(0 if math.isinf(result) else result), *map(Fraction, values))
+            except ZeroDivisionError:
+                continue
+            error[at] = -result if math.isinf(result) else (excess > 0) - (excess < 0)
+    return _redirect(nearest, error, mode)
+
+
+def flush(values: Array) -> Array:
+    """Subnormals to zero of the same sign."""
+    tiny = np.abs(values) < ml_dtypes.finfo(values.dtype).smallest_normal
+    return (
+        np.where(tiny, _bits(values) & (1 << 8 * values.itemsize - 1), _bits(values)).view(values.dtype)
+        if tiny.any()
+        else values
+    )
+
+
+def canonical_nan(dtype: np.dtype[Any]) -> Array:
+    return np.array([(1 << 8 * dtype.itemsize - 1) - 1], f"u{dtype.itemsize}").view(dtype)
+
+
+def saturate(values: Array) -> Array:
+    """`.sat`: into [0, 1], and NaN to 0."""
+    zero, one = np.array([0, 1], values.dtype)
+    return np.where(values > zero, np.minimum(values, one), zero)
+
+
+def rectify(values: Array) -> Array:
+    """`.relu`: negatives to 0."""
+    zero = np.zeros(1, values.dtype)
+    return np.where(np.isnan(values), canonical_nan(values.dtype), np.where(values > zero, values, zero))

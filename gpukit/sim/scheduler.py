@@ -1,0 +1,171 @@
+"""Decides which threads run next.
+
+Threads at one pc form a group. The lowest group runs until it branches, blocks or meets another, so
+divergent threads come together again where their paths join.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from gpukit.dtypes import Array
+from gpukit.sim.decode import UNDEFINED, Reader
+from gpukit.sim.report import Fault
+from gpukit.sim.threads import Threads, lane_bits
+from gpukit.targets import WARP
+
+if TYPE_CHECKING:
+    from gpukit.sim.batch import Batch
+
+# In lockstep every warp advances together. The others run one warp of each block as far as it will
+# go, which turns races that lockstep hides into wrong results.
+Order = Literal["lockstep", "first-warp", "last-warp"]
+Groups = dict[int, Array]
+
+
+def join(groups: Groups, pc: int, mask: Array) -> None:
+    groups[pc] = groups[pc] | mask if pc in groups else mask
+
+
+class Scheduler:
+    def __init__(self, batch: "Batch", live: Array) -> None:
+        self.batch = batch
+        self.ops = batch.context.program.ops
+        self.live = live
+        self.live_count = int(np.count_nonzero(live))
+        self.live_bits = lane_bits(live)
+        self.ready: Groups = {0: live}
+        self.yielded: Groups = {}  # polling loops, which run again when nothing else can
+        self.gathering: Groups = {}  # at a warp collective, until its other members come
+        self.waiting: Groups = {}  # at a barrier, which wakes them
+        self.on_stall: list[Callable[[], None]] = []  # each may wake threads when none can run
+        self.polled = False
+        self.steps = 0
+        self.thread_instructions = 0
+
+    def resume(self, pc: int, mask: Array) -> None:
+        join(self.ready, pc, mask)
+
+    def branch(self, pc: int, mask: Array) -> None:
+        spinning = pc <= self.batch.pc and self.polled
+        join(self.yielded if spinning else self.ready, pc, mask)
+        self.polled &= not spinning
+
+    def wait(self, mask: Array) -> None:
+        join(self.waiting, self.batch.pc, mask)
+
+    def wake(self, groups: Groups, mask: Array, advance: int = 1) -> Iterator[tuple[int, Threads]]:
+        """Make ready those of `mask` that are in `groups`, and yield them by the pc where they were."""
+        for pc, parked in list(groups.items()):
+            if (woken := Threads(parked & mask, self.live_count)).count:
+                self._leave(groups, pc, woken.mask)
+                self.resume(pc + advance, woken.mask)
+                yield pc, woken
+
+    def retire(self, mask: Array) -> None:
+        self.live = self.live & ~mask
+        self.live_count = int(np.count_nonzero(self.live))
+        self.live_bits = lane_bits(self.live)
+
+    def run(self) -> None:
+        while self.live_count:
+            if not self.ready:
+                self._unstall()
+            self._run_group(*self._take())
+
+    def _leave(self, groups: Groups, pc: int, mask: Array) -> None:
+        groups[pc] = groups[pc] & ~mask
+        if not groups[pc].any():
+            del groups[pc]
+
+    def _take(self) -> tuple[int, Array]:
+        if self.batch.context.order == "lockstep":
+            pc = min(self.ready)
+            return pc, self.ready.pop(pc)
+        warp = np.arange(self.batch.size) % self.batch.geometry.padded // WARP
+        rank = warp if self.batch.context.order == "first-warp" else -warp
+        first, pc = min((rank[mask].min(), pc) for pc, mask in self.ready.items())
+        mask = self.ready[pc] & (rank == first)
+        self._leave(self.ready, pc, mask)
+        return pc, mask
+
+    def _run_group(self, pc: int, mask: Array) -> None:
+        batch, ops, ready = self.batch, self.ops, self.ready
+        registers, counters, lockstep = (
+            batch.registers,
+            batch.context.counters,
+            batch.context.order == "lockstep",
+        )
+        group = Threads(mask, self.live_count)
+        if self.steps > batch.context.max_steps:
+            batch.pc = pc
+            message = f"still running after {batch.context.max_steps} steps; if that is expected, raise --max-steps"
+            batch.fault("deadlock", message, "loop", group.index)
+        while True:
+            batch.pc, op = pc, ops[pc]
+            taking = group if op.guard is None else group.where(op.guard(registers))
+            if op.members is not None and not (taking.everyone and not self.gathering):
+                group, taking = self._gather(pc, op.members, group, taking)
+                if not group.count:
+                    return
+            self.steps += 1
+            self.thread_instructions += group.count
+            if counters:
+                counters.count_instruction(pc, group, taking)
+            if taking.count:
+                op.run(batch, taking)
+            if op.form.flow:
+                if taking.count < group.count:
+                    self.resume(pc + 1, group.mask & ~taking.mask)
+                return
+            if lockstep and not self.gathering:  # threads parked in mid-block still need their temporaries
+                for register in op.dead:
+                    registers[register.slot] = UNDEFINED[register.bits]
+            pc += 1
+            if pc in ready:
+                return self.resume(pc, group.mask)
+
+    def complete(self, arrived: Array, members: Array) -> Array:
+        """Those of `arrived` whose members have all arrived or exited."""
+        absent = self.live_bits & ~lane_bits(arrived)
+        return arrived & (absent.repeat(WARP) & members == 0) if absent.any() else arrived
+
+    def _gather(self, pc: int, members: Reader, group: Threads, taking: Threads) -> tuple[Threads, Threads]:
+        arrived = taking.mask | self.gathering.pop(pc) if pc in self.gathering else taking.mask
+        complete = self.complete(arrived, members(self.batch.registers))
+        if complete is taking.mask:
+            return group, taking
+        if (late := arrived & ~complete).any():
+            self.gathering[pc] = late
+        return Threads(group.mask & ~arrived | complete, self.live_count), Threads(complete, self.live_count)
+
+    def _unstall(self) -> None:
+        for pc, parked in list(self.gathering.items()):  # the missing members may have exited since
+            members = self.ops[pc].members
+            if members and self.complete(parked, members(self.batch.registers)).any():
+                self.resume(pc, self.gathering.pop(pc))
+        for wake in self.on_stall:
+            if not self.ready:
+                wake()
+        if not self.ready:
+            self.ready.update(self.yielded)
+            self.yielded.clear()
+        if not self.ready:
+            self._deadlock()
+
+    def _deadlock(self) -> None:
+        stuck = {**self.waiting, **self.gathering}
+        first = min(int(np.argmax(mask)) for mask in stuck.values())
+        padded = self.batch.geometry.padded
+        block = np.arange(self.batch.size) // padded == first // padded
+        witnesses = [
+            self.batch.witness("wait", int(np.argmax(mask & block)), pc)
+            for pc, mask in sorted(stuck.items())
+            if (mask & block).any()
+        ]
+        what = (
+            "a warp collective that not all its members reach" if self.gathering else "a barrier that never completes"
+        )
+        self.batch.context.report.add("deadlock", f"threads wait for ever at {what}", witnesses, self.live_count)
+        raise Fault
