@@ -1,0 +1,39 @@
+"""The compile cache: one file for each result, named for everything that went into it."""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("GPUKIT_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "gpukit"
+
+
+def cached(kind: str, key: Sequence[str], build: Callable[[], bytes]) -> bytes:
+    """What `build` returns, read from disk if any process has built it under this key."""
+    path = cache_dir() / kind / hashlib.sha256(json.dumps(list(key)).encode()).hexdigest()
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        checksum, data = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        if checksum == hashlib.sha256(data).digest():
+            return data
+    data = build()
+    with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+        _write_atomically(path, hashlib.sha256(data).digest() + data)
+    return data
+
+
+def _write_atomically(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_bytes(data)
+        draft.replace(path)
