@@ -1,0 +1,140 @@
+"""Runs a Plan on an NVIDIA GPU."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+
+from gpukit.backends import driver
+from gpukit.backends.base import Buffers, Outcome, Progress, no_progress
+from gpukit.backends.context import Context, primary_context
+from gpukit.backends.ptxas import assemble, declared_target, ptxas_version
+from gpukit.backends.timing import Stopwatch, measure
+from gpukit.dtypes import Array
+from gpukit.errors import GpukitError, UnsupportedError
+from gpukit.plan import Entry, Plan
+from gpukit.targets import target_for_device
+
+_ALLOCATION_ALIGN = 256
+_POISON = 0xFF  # as on the simulator: NaN in every float type
+
+_kernels: dict[tuple[int, str, str], driver.Kernel] = {}  # by device, PTX and entry name
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A plan whose kernels and buffers are on the GPU, for the length of `Cuda.load`."""
+
+    addresses: Mapping[str, int]  # of element 0 of each buffer, and of each scratch
+    _context: Context
+    _calls: Sequence[driver.Call]
+    _results: Sequence[tuple[Array, int]]  # host bytes, and where their copy begins
+    _subject: str
+
+    def launch(self) -> None:
+        """Queue every launch on the default stream, and return at once."""
+        for call in self._calls:
+            call.enqueue()
+
+    def fetch(self) -> None:
+        """Wait for the GPU, and copy the writable buffers back with their guards."""
+        driver.synchronize(self._subject)
+        with self._context.current():
+            for data, address in self._results:
+                self._context.download(data, address)
+
+
+class Cuda:
+    name = "cuda"
+
+    def __init__(self, ordinal: int = 0) -> None:
+        self.device = driver.probe(ordinal)
+        self.target = target_for_device(self.device.sm)
+        self.device_name = self.device.name
+        self.driver_version = self.device.driver_version
+        self.l2_bytes = self.device.l2_bytes
+        self._context = primary_context(ordinal)
+
+    def free_bytes(self) -> int:
+        with self._context.current():
+            return self._context.free_bytes()
+
+    def run(self, plan: Plan, buffers: Buffers, progress: Progress = no_progress) -> Outcome:
+        with self.load(plan, buffers) as resident:
+            resident.launch()
+            resident.fetch()
+        progress(1.0)
+        return Outcome()
+
+    @contextmanager
+    def load(self, plan: Plan, buffers: Buffers) -> Iterator[Resident]:
+        """Compile the kernels and upload the buffers. The context is current, on this thread, until the end."""
+        context = self._context
+        with context.current(), ExitStack() as allocations:
+            kernels = [self._kernel(launch.entry) for launch in plan.launches]
+            addresses, results = {}, []
+            for name, buffer in buffers.items():
+                data, origin = buffer.span(margin=buffer.guard)
+                padding = (buffer.skew - origin) % _ALLOCATION_ALIGN
+                start = allocations.enter_context(context.allocate(padding + data.size, f"buffer {name}")) + padding
+                context.upload(start, data)
+                addresses[name] = start + origin
+                if buffer.writable:
+                    results.append((data, start))
+            for name, size in plan.scratch.items():
+                addresses[name] = allocations.enter_context(context.allocate(size, f"scratch {name}"))
+                context.fill(addresses[name], _POISON, size)
+            calls = [
+                driver.Call(kernel, launch.grid, launch.block, launch.shared_bytes, launch.packed_arguments(addresses))
+                for kernel, launch in zip(kernels, plan.launches, strict=True)
+            ]
+            subject = " or ".join(dict.fromkeys(kernel.subject for kernel in kernels))
+            yield Resident(addresses, context, calls, results, subject)
+
+    def time(self, enqueue: Callable[[], None]) -> list[float]:
+        """Microseconds for each sample of what `enqueue` puts on the default stream. Borrows twice `l2_bytes`."""
+        context, size = self._context, 2 * self.l2_bytes  # L2 does not simply evict its oldest line
+        with context.current(), context.allocate(size, "flushing the L2 cache") as address:
+            enqueue()  # a first call may compile or tune, which is no warm-up
+            stopwatch = Stopwatch(*context.events, flush=functools.partial(context.fill, address, 0, size))
+            return measure(functools.partial(stopwatch.sample, enqueue))
+
+    def time_copy(self, size_bytes: int) -> list[float]:
+        """The same for a device-to-device copy, which reads `size_bytes` and writes as many."""
+        context = self._context
+        with (
+            context.current(),
+            context.allocate(size_bytes, "the copy's source") as source,
+            context.allocate(size_bytes, "the copy's destination") as destination,
+        ):
+            context.fill(source, 0x5A, size_bytes)
+            return self.time(functools.partial(context.copy, destination, source, size_bytes))
+
+    def _kernel(self, entry: Entry) -> driver.Kernel:
+        key = (self.device.ordinal, entry.ptx, entry.name)
+        if key not in _kernels:
+            self._check_architecture(entry)
+            _kernels[key] = self._assembled(entry) or driver.Kernel(entry.ptx.encode(), entry.name)
+        return _kernels[key]
+
+    def _check_architecture(self, entry: Entry) -> None:
+        (sm, suffix), own = declared_target(entry.ptx), self.device.sm
+        newest = {"": own, "f": sm // 10 * 10 + 9, "a": sm}[suffix]  # any later GPU, its family, or itself
+        if not sm <= own <= newest:
+            raise UnsupportedError(
+                f"kernel {entry.name} is for sm_{sm}{suffix}, and the {self.device_name} is sm_{own}"
+            )
+
+    def _assembled(self, entry: Entry) -> driver.Kernel | None:
+        """From ptxas, so that what runs is what it reported on. None if it is missing, too old or too new.
+
+        The driver then compiles the PTX, and has the last word on whether that is sound.
+        """
+        with suppress(GpukitError):
+            if _major(ptxas_version()) <= _major(self.driver_version):
+                return driver.Kernel(assemble(entry, replace(self.target, sm=self.device.sm)).cubin, entry.name)
+        return None
+
+
+def _major(version: str) -> int:
+    return int(version.partition(".")[0])

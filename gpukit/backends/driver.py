@@ -1,0 +1,179 @@
+"""The driver calls that pycuda cannot make for us, and the driver's errors in plain words.
+
+pycuda can crash where the driver is a stub, so the probe comes first. It cannot launch on a caller's stream
+or pass one pointer for each argument, and it keeps its module handles to itself, so loading is here too.
+"""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Sequence
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+from gpukit.errors import DeviceError, GpukitError, MissingError, TooLargeError, UnsupportedError
+from gpukit.plan import Dim3
+
+DEFAULT_STREAM = 0
+
+_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_PROTOTYPES: dict[str, list[Any]] = {
+    "cuInit": [c_uint],
+    "cuGetErrorString": [c_int, POINTER(c_char_p)],
+    "cuDriverGetVersion": [POINTER(c_int)],
+    "cuDeviceGet": [POINTER(c_int), c_int],
+    "cuDeviceGetName": [c_char_p, c_int, c_int],
+    "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
+    "cuDeviceTotalMem_v2": [POINTER(c_size_t), c_int],
+    "cuCtxSynchronize": [],
+    "cuModuleLoadDataEx": [POINTER(c_void_p), c_char_p, c_uint, POINTER(c_int), POINTER(c_void_p)],
+    "cuModuleGetFunction": [POINTER(c_void_p), c_void_p, c_char_p],
+    "cuFuncSetAttribute": [c_void_p, c_int, c_int],
+    "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)],
+}
+
+# From cuda.h.
+_INVALID_VALUE = 1
+_L2_CACHE_SIZE, _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 38, 75, 76
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_JIT_ERROR_LOG_BUFFER, _JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 5, 6
+
+_ERRORS: dict[int, tuple[type[GpukitError], str]] = {
+    2: (TooLargeError, "the GPU is out of memory"),
+    34: (MissingError, "the CUDA library is a stub for linking, not a driver"),
+    46: (DeviceError, "the GPU is busy, or reserved for another process"),
+    100: (MissingError, "the NVIDIA driver sees no GPU"),
+    200: (DeviceError, "the driver cannot read the compiled kernel"),
+    209: (UnsupportedError, "the kernel was compiled for another GPU"),
+    214: (DeviceError, "the GPU's memory has an uncorrectable error"),
+    218: (DeviceError, "the driver refused the PTX"),
+    221: (MissingError, "the driver's PTX compiler is not installed; install ptxas, or the whole driver"),
+    222: (UnsupportedError, "the PTX version is newer than the driver; update the driver"),
+    700: (DeviceError, "a kernel read or wrote outside its memory; the simulator can show where"),
+    701: (DeviceError, "the block needs more registers or threads than the kernel can have"),
+    702: (DeviceError, "a kernel ran past the display's time limit"),
+    710: (DeviceError, "an assertion failed in a kernel"),
+    714: (DeviceError, "a kernel overflowed or corrupted its stack"),
+    715: (DeviceError, "a kernel ran an illegal instruction"),
+    716: (DeviceError, "a kernel used a misaligned address; the simulator can show where"),
+    717: (DeviceError, "a kernel used an address of the wrong state space; the simulator can show where"),
+    719: (DeviceError, "a kernel trapped or faulted; the simulator can show where"),
+    803: (MissingError, "the CUDA library and the kernel's NVIDIA module differ in version; reboot or reinstall"),
+}
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    ordinal: int
+    name: str
+    sm: int
+    memory_bytes: int
+    l2_bytes: int
+    driver_version: str  # the newest CUDA that the driver supports, such as "13.0"
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(_LIBRARY)
+        for name, argument_types in _PROTOTYPES.items():
+            getattr(library, name).argtypes = argument_types
+    except (OSError, AttributeError) as error:
+        raise MissingError(f"no NVIDIA driver was found ({_LIBRARY} does not load)") from error
+    return library
+
+
+def _driver_text(status: int) -> str:
+    text = c_char_p()
+    _library().cuGetErrorString(status, byref(text))
+    return (text.value or b"unknown error").decode(errors="replace")
+
+
+def _error(status: int, subject: str = "", detail: str = "") -> GpukitError:
+    kind, cause = _ERRORS.get(status) or (DeviceError, _driver_text(status))
+    return kind(": ".join(filter(None, (subject, f"{cause} (CUDA error {status})", detail))))
+
+
+def _check(status: int, subject: str = "") -> None:
+    if status:
+        raise _error(status, subject)
+
+
+def error_from_text(text: str) -> GpukitError:
+    """pycuda's exceptions hold the driver's words for a status, and not the status."""
+    known = next((status for status in _ERRORS if f"failed: {_driver_text(status)}" in text), None)
+    return _error(known) if known else DeviceError(" ".join(text.split()))
+
+
+def probe(ordinal: int = 0) -> DeviceInfo:
+    """Start the driver and describe a GPU, or raise the reason that there is none. Makes no context."""
+    library = _library()
+    device, version, memory, name = c_int(), c_int(), c_size_t(), ctypes.create_string_buffer(256)
+    _check(library.cuInit(0))
+    _check(library.cuDriverGetVersion(byref(version)))
+    _check(library.cuDeviceGet(byref(device), ordinal))
+    _check(library.cuDeviceGetName(name, len(name), device))
+    _check(library.cuDeviceTotalMem_v2(byref(memory), device))
+
+    def attribute(number: int) -> int:
+        value = c_int()
+        _check(library.cuDeviceGetAttribute(byref(value), number, device))
+        return value.value
+
+    return DeviceInfo(
+        ordinal,
+        name.value.decode(errors="replace"),
+        10 * attribute(_COMPUTE_CAPABILITY_MAJOR) + attribute(_COMPUTE_CAPABILITY_MINOR),
+        memory.value,
+        attribute(_L2_CACHE_SIZE),
+        f"{version.value // 1000}.{version.value % 1000 // 10}",
+    )
+
+
+def synchronize(subject: str = "") -> None:
+    """Wait for the current context's work. This is where a kernel's fault comes to light."""
+    _check(_library().cuCtxSynchronize(), subject)
+
+
+def has_faulted() -> bool:
+    """A fault is final: every later call in the process fails too."""
+    return bool(_library().cuCtxSynchronize())
+
+
+class Kernel:
+    """One entry of a cubin or of PTX text, loaded into the current context for as long as that lasts."""
+
+    def __init__(self, image: bytes, name: str) -> None:
+        self.subject, self.handle, self._shared_bytes = f"kernel {name}", c_void_p(), 0
+        module, log = c_void_p(), ctypes.create_string_buffer(4096)
+        options = (c_int * 2)(_JIT_ERROR_LOG_BUFFER, _JIT_ERROR_LOG_BUFFER_SIZE_BYTES)
+        values = (c_void_p * 2)(ctypes.addressof(log), len(log))
+        if status := _library().cuModuleLoadDataEx(byref(module), image, len(options), options, values):
+            first_line = log.value.decode(errors="replace").strip().partition("\n")[0]
+            raise _error(status, self.subject, " ".join(first_line.split()))
+        _check(_library().cuModuleGetFunction(byref(self.handle), module, name.encode()), self.subject)
+
+    def allow_shared(self, size: int) -> None:
+        """Past 48 KB, static memory included, a kernel has to ask. The limit only rises: other launches rely on it."""
+        if size > self._shared_bytes:
+            status = _library().cuFuncSetAttribute(self.handle, _MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
+            if status == _INVALID_VALUE:
+                raise UnsupportedError(f"{self.subject}: this GPU cannot give {size} bytes of dynamic shared memory")
+            _check(status, self.subject)
+            self._shared_bytes = size
+
+
+class Call:
+    """A launch with everything converted beforehand, so that repeating it costs little."""
+
+    def __init__(self, kernel: Kernel, grid: Dim3, block: Dim3, shared_bytes: int, arguments: Sequence[bytes]) -> None:
+        kernel.allow_shared(int(shared_bytes))
+        self._kernel = kernel
+        self._geometry = [c_uint(int(number)) for number in (*grid, *block, shared_bytes)]
+        self._arguments = [ctypes.create_string_buffer(argument) for argument in arguments]  # kept alive for _pointers
+        self._pointers = (c_void_p * len(arguments))(*map(ctypes.addressof, self._arguments))
+
+    def enqueue(self, stream: int = DEFAULT_STREAM) -> None:
+        status = _library().cuLaunchKernel(self._kernel.handle, *self._geometry, stream, self._pointers, None)
+        _check(status, self._kernel.subject)
