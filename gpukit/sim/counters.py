@@ -15,7 +15,7 @@ Direction = Literal["load", "store", "atomic"]
 
 def _by_group(threads: Array, values: Array, lanes: int) -> tuple[Array, Array]:
     """The values of each group of `lanes` lanes that has any, sorted, and which are their first occurrences."""
-    table = np.full((int(threads[-1]) // lanes + 1) * lanes, -1)
+    table: Array = np.full((int(threads[-1]) // lanes + 1) * lanes, -1)
     table[threads] = values
     table = table.reshape(-1, lanes)
     table.sort(axis=1)

@@ -4,7 +4,7 @@ Threads that share an address take their turns in thread order.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from gpukit.sim.threads import Threads
 if TYPE_CHECKING:
     from gpukit.sim.batch import Batch
 
-_OPERATIONS: dict[str, Callable[..., Array]] = {
+_OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "min": np.minimum,
     "max": np.maximum,

@@ -112,10 +112,10 @@ def block_barrier(ins: Decoder) -> Step:
 def _whole_blocks(batch: "Batch", threads: Threads) -> bool:
     """The common case: every block that is here at all is here whole, and passes at once."""
     here, live = (bits.reshape(batch.blocks, -1) for bits in (threads.bits, batch.scheduler.live_bits))
-    present = here.any(axis=1)
+    present, running = np.any(here, axis=1), np.any(live, axis=1)
     if not (threads.everyone or (here[present] == live[present]).all()):
         return False
-    batch.clocks.sync_blocks(present, live.any(axis=1))
+    batch.clocks.sync_blocks(present, running)
     batch.scheduler.resume(batch.pc + 1, threads.mask)
     return True
 

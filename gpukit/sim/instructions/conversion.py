@@ -53,7 +53,7 @@ def _integer_to_float(values: Array, dtype: np.dtype[Any], mode: str) -> Array:
 
 def _to_tf32(values: Array, mode: str) -> Array:
     bits = values.view(np.uint32)
-    bias = {"rna": 0x1000, "rn": 0xFFF + (bits >> 13 & 1), "rz": 0}[mode]
+    bias = 0xFFF + (bits >> 13 & 1) if mode == "rn" else {"rna": 0x1000, "rz": 0}[mode]
     return (np.where(np.isnan(values), 0x7FFF_FFFF, bits + bias) & 0xFFFF_E000).view(np.float32)
 
 
@@ -64,7 +64,7 @@ def _conversion_steps(ins: Decoder, result: str) -> list[Callable[[Array], Array
         return [lambda a: _clamp_integer(a, dtype) if ins.has("sat") else a.astype(dtype)]
     if "f" not in source:
         return [lambda a: _integer_to_float(a, dtype, mode), *[rounding.saturate] * ins.has("sat")]
-    steps = [widen, *[rounding.flush] * (ins.has("ftz") and source == "f32")]
+    steps: list[Callable[[Array], Array]] = [widen, *[rounding.flush] * (ins.has("ftz") and source == "f32")]
     if integral := ins.choice(_TO_INTEGRAL, "" if "f" in result else None):
         steps.append(_TO_INTEGRAL[integral])
     if "f" not in result:

@@ -26,7 +26,8 @@ def _clamp32(values: Array) -> Array:
 
 def _high_product(a: Array, b: Array) -> Array:
     if a.itemsize < 8:
-        return (_widen(a) * b >> 8 * a.itemsize).astype(a.dtype)
+        product: Array = _widen(a) * b
+        return (product >> 8 * a.itemsize).astype(a.dtype)
     x, y = a.view(np.uint64), b.view(np.uint64)
     middle = (x >> 32) * (y & _LOW_WORD) + ((x & _LOW_WORD) * (y & _LOW_WORD) >> 32)
     carry = (x & _LOW_WORD) * (y >> 32) + (middle & _LOW_WORD) >> 32

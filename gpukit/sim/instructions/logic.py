@@ -32,7 +32,7 @@ def _low_mask(length: Array, like: Array) -> Array:
 def _significant_bits(values: Array) -> Array:
     for shift in (1, 2, 4, 8, 16, 32):
         values = values | values >> shift
-    return np.bitwise_count(values).astype(np.uint32)
+    return np.asarray(np.bitwise_count(values), np.uint32)
 
 
 @form("and or xor", f"pred {_BITS}")
@@ -146,7 +146,7 @@ def permute(ins: Decoder) -> Step:
 
     def pick_bytes(a: Array, b: Array, selector: Array) -> Array:
         selector = np.array(mode, np.uint32)[selector & 3] if mode else selector
-        result = np.zeros(1, np.uint32)
+        result: Array = np.zeros(1, np.uint32)
         for position in range(4):
             control = selector >> 4 * position
             word = (b if control[0] & 4 else a) if len(control) == 1 else np.where(control & 4, b, a)
