@@ -1,0 +1,232 @@
+"""A kernel under construction: its parameters, shared memory and control flow.
+
+    k = Kernel("scale", target, threads=256, doc="y = 2 x")
+    x, y, n = k.input("x", F32), k.output("y", F32), k.parameter("n", I32)
+    i = k.block * k.threads + k.thread
+    with k.when(i < n):
+        y[i] = x[i] * 2
+    launch = k.finish().launch(ceil_div(1000, 256), {"n": 1000})
+
+Python runs at build time, so its loops unroll and its branches choose what is emitted. `when` and
+`loop` are the ones that the GPU runs.
+"""
+
+import re
+import textwrap
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from gpukit.dtypes import I32, I64, U64, DType
+from gpukit.errors import BuildError, UnsupportedError
+from gpukit.plan import AddressOf, Argument, Entry, Launch, Parameter
+from gpukit.ptx import ir
+from gpukit.ptx.code import Code, Scope
+from gpukit.ptx.pointers import Pointer
+from gpukit.ptx.printer import print_module
+from gpukit.ptx.values import Condition, Value, Var, constant, guard, ptx_type
+from gpukit.ptx.warp import ALL_LANES
+from gpukit.sizes import round_up
+from gpukit.targets import MAX_BLOCK_THREADS, STATIC_SHARED_BYTES, WARP, Target
+
+_SHARED_ALIGN = 128  # one row of banks, which swizzles assume
+_DYNAMIC_SHARED = "shared_memory"
+
+
+@dataclass(frozen=True)
+class Built:
+    """A finished kernel, to be launched at any size."""
+
+    entry: Entry
+    threads: int
+    shared_bytes: int  # dynamic
+
+    def launch(self, blocks: int, arguments: Mapping[str, Argument]) -> Launch:
+        """Arguments go by name. A pointer that is not given takes the buffer of its own name."""
+        pointers = {parameter.name: AddressOf(parameter.name) for parameter in self.entry.parameters if parameter.align}
+        given = {**pointers, **arguments}
+        if missing := [parameter.name for parameter in self.entry.parameters if parameter.name not in given]:
+            raise BuildError(f"kernel {self.entry.name} has no argument for {', '.join(missing)}")
+        values = tuple(given[parameter.name] for parameter in self.entry.parameters)
+        return Launch(self.entry, (blocks, 1, 1), (self.threads, 1, 1), values, self.shared_bytes)
+
+
+class Kernel:
+    """Blocks and grids are one-dimensional: x alone reaches 2^31 - 1 blocks."""
+
+    def __init__(
+        self, name: str, target: Target, threads: int, doc: str = "", grid: str = "", blocks_per_sm: int = 0
+    ) -> None:
+        """`doc` and `grid` go in the PTX header. `blocks_per_sm` asks ptxas to leave registers for that many."""
+        if not 1 <= threads <= MAX_BLOCK_THREADS:
+            raise BuildError(f"a block has 1 to {MAX_BLOCK_THREADS} threads, not {threads}")
+        self.name, self.target, self.threads = name, target, threads
+        self.code = Code(target)
+        self._doc, self._grid, self._blocks_per_sm = doc, grid, blocks_per_sm
+        self._names = {_DYNAMIC_SHARED}
+        self._claim(name)
+        self._parameters: list[Parameter] = []
+        self._shared: list[tuple[str, int, str]] = []  # name, bytes, the register of its address
+        self._last_when: ir.Label | None = None
+        self.thread = self._at_entry("mov.u32", I32, "%tid.x")
+        self.block = self._at_entry("mov.u32", I32, "%ctaid.x")
+
+    @property
+    def lane(self) -> Value:
+        return self.thread % WARP
+
+    @property
+    def warp(self) -> Value:
+        return self.thread // WARP
+
+    def _claim(self, name: str) -> None:
+        if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name in self._names:
+            raise BuildError(f"'{name}' is taken already, or is no PTX name")
+        self._names.add(name)
+
+    def _at_entry(self, opcode: str | None, dtype: DType, *sources: ir.Operand) -> Value:
+        """A value that is computed first of all, and so is in scope everywhere."""
+        value = Value(self.code, self.code.register(dtype), dtype, self.code.scopes[0])
+        if opcode:
+            self.code.prologue.append(ir.Instruction(opcode, (value.register, *sources)))
+        return value
+
+    def _declare(self, parameter: Parameter) -> Value:
+        self._claim(parameter.name)
+        self._parameters.append(parameter)
+        return self._at_entry(f"ld.param.{ptx_type(parameter.dtype)}", parameter.dtype, ir.Address(parameter.name))
+
+    def parameter(self, name: str, dtype: DType, doc: str = "") -> Value:
+        if dtype.size not in (4, 8) or not (dtype.is_float or dtype.is_integer):
+            raise BuildError(f"a parameter is a number of 32 or 64 bits, not {dtype}")
+        return self._declare(Parameter(name, dtype, doc))
+
+    def input(self, name: str, dtype: DType, doc: str = "", vector: int = 1) -> Pointer:
+        """Global memory that nothing writes during the launch, aligned for `vector` elements."""
+        return self._pointer(name, dtype, doc, vector, writable=False)
+
+    def output(self, name: str, dtype: DType, doc: str = "", vector: int = 1) -> Pointer:
+        return self._pointer(name, dtype, doc, vector, writable=True)
+
+    def _pointer(self, name: str, dtype: DType, doc: str, vector: int, writable: bool) -> Pointer:
+        described = f"{dtype}{'' if writable else ' const'} *" + (f": {doc}" if doc else "")
+        generic = self._declare(Parameter(name, U64, described, align=vector * dtype.size))
+        return Pointer("global", dtype, self._at_entry("cvta.to.global.u64", I64, generic.register), 0, writable)
+
+    def shared(self, name: str, dtype: DType, count: int) -> Pointer:
+        self._claim(name)
+        base = self._at_entry(None, I32)  # `finish` knows whether it is static or dynamic
+        self._shared.append((name, round_up(count * dtype.size, _SHARED_ALIGN), base.register))
+        return Pointer("shared", dtype, base)
+
+    def constant(self, number: float, dtype: DType) -> Value:
+        return constant(self.code, number, dtype)
+
+    def var(self, initial: Value | float | None, dtype: DType | None = None) -> Var:
+        """With None it starts undefined, for something that is about to overwrite it."""
+        if (dtype := dtype or getattr(initial, "dtype", None)) is None:
+            raise BuildError(f"k.var({initial!r}) needs a type: k.var({initial!r}, F32)")
+        variable = Var(self.code, self.code.register(dtype), dtype)
+        if initial is not None:
+            variable.set(initial)
+        return variable
+
+    def phase(self, title: str) -> None:
+        """Start a part of the algorithm, under a comment in the PTX."""
+        self.code.body.append(ir.Comment(title))
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        self.code.scopes.append(Scope())
+        yield
+        self.code.scopes.pop().is_open = False
+
+    @contextmanager
+    def when(self, condition: Condition) -> Iterator[None]:
+        end = ir.Label(self.code.label("endif"))
+        if (register := guard(condition)) is None:
+            yield
+            return
+        self.code.emit("bra", end.name, guard=ir.Not(register))
+        with self._scope():
+            yield
+        self.code.body.append(end)
+        self._last_when = end
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        if not self.code.body or self.code.body[-1] is not self._last_when:
+            raise BuildError("k.otherwise must come straight after a k.when")
+        start, end = self.code.body.pop(), ir.Label(self.code.label("endif"))
+        self.code.emit("bra", end.name)
+        self.code.body.append(start)
+        with self._scope():
+            yield
+        self.code.body.append(end)
+
+    @contextmanager
+    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+        """Like `range` with a positive step. The counter has the bounds' type."""
+        if isinstance(step, int) and step < 1:
+            raise BuildError(f"a loop counts up, so its step cannot be {step}")
+        dtype = next((bound.dtype for bound in (start, stop, step) if isinstance(bound, Value)), I32)
+        counter, top = self.var(start, dtype), self.code.label("loop")
+        with self.when(counter < stop):
+            self.code.body.append(ir.Label(top))
+            yield counter.snapshot()
+            counter += step
+            self.code.emit("bra", top, guard=guard(counter < stop))
+        self._last_when = None
+
+    def exit(self, where: Condition) -> None:
+        self.code.emit("ret", guard=guard(where))
+
+    def barrier(self) -> None:
+        """Wait for the whole block, and see its writes."""
+        self.code.emit("bar.sync", 0)
+
+    def warp_barrier(self) -> None:
+        self.code.emit("bar.warp.sync", ALL_LANES)
+
+    def commit_copies(self) -> None:
+        """Close this thread's group of asynchronous copies."""
+        self.code.emit("cp.async.commit_group")
+
+    def wait_for_copies(self, pending: int = 0) -> None:
+        """Wait until at most `pending` of this thread's groups are in flight."""
+        self.code.emit("cp.async.wait_group", pending)
+
+    def finish(self) -> Built:
+        total = sum(size for _, size, _ in self._shared)
+        if total > (limit := self.target.block_shared_bytes):
+            raise UnsupportedError(f"{self.name} needs {total} bytes of shared memory; {self.target.name} has {limit}")
+        dynamic = total if total > STATIC_SHARED_BYTES else 0
+        declarations, offset = self.code.declarations(), 0
+        addresses = []
+        for name, size, register in self._shared:
+            if not dynamic:
+                declarations.append(ir.Variable("shared", "b8", name, size, _SHARED_ALIGN))
+            addresses.append(
+                ir.Instruction("mov.u32", (register, ir.Displaced(_DYNAMIC_SHARED, offset) if dynamic else name))
+            )
+            offset += size
+        parameters = tuple(ir.Variable("param", ptx_type(p.dtype), p.name, comment=p.doc) for p in self._parameters)
+        prologue = (ir.Comment("Parameters"), *self.code.prologue, *addresses)
+        body = (*declarations, *prologue, *self.code.body, ir.Instruction("ret"))
+        directives = {"reqntid": (self.threads,), "minnctapersm": (self._blocks_per_sm,)}
+        function = ir.Function(self.name, True, parameters, body, (), {n: v for n, v in directives.items() if v[0]})
+        variables = (ir.Variable("shared", "b8", _DYNAMIC_SHARED, None, _SHARED_ALIGN, extern=True),) if dynamic else ()
+        module = ir.Module(self.code.version, self.target.name, variables, (function,), self._header(dynamic))
+        ptx, origins = print_module(module)
+        return Built(Entry(self.name, ptx, tuple(self._parameters), origins=origins), self.threads, dynamic)
+
+    def _header(self, dynamic_bytes: int) -> tuple[str, ...]:
+        aligned = ", ".join(f"{p.name} to {p.align}" for p in self._parameters if p.align)
+        facts = {
+            "Grid": f"({self._grid or 'blocks'}, 1, 1)",
+            "Block": f"({self.threads}, 1, 1)",
+            "Shared": f"{dynamic_bytes} dynamic bytes",
+            "Aligned": f"{aligned} bytes" if aligned else "no pointers",
+        }
+        lines = [*textwrap.wrap(f"{self.name}, generated by gpukit. {self._doc}", 100), ""]
+        return (*lines, *(f"{title + ':':<9}{text}" for title, text in facts.items()))

@@ -1,0 +1,125 @@
+"""Typed pointers into global and shared memory. Offsets count elements."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from gpukit.dtypes import BOOL, I32, I64, U32, DType
+from gpukit.errors import BuildError
+from gpukit.ptx import ir
+from gpukit.ptx.values import Condition, Value, fma, guard, instruction, literal, operand, ptx_type, raw_type
+from gpukit.ptx.vectors import WORD_BYTES, Vector
+from gpukit.sizes import ceil_div, is_power_of_two
+from gpukit.targets import VECTOR_BYTES
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    space: Literal["global", "shared"]
+    dtype: DType
+    base: Value  # i64 in global memory and i32 in shared
+    offset: int = 0  # bytes; constants stay here, and so cost no instruction
+    writable: bool = True
+
+    def __add__(self, elements: Value | int) -> "Pointer":
+        size = self.dtype.size
+        if isinstance(elements, int):
+            return replace(self, offset=self.offset + elements * size)
+        if not isinstance(elements, Value) or not elements.dtype.is_integer:
+            raise BuildError(f"a pointer moves by an integer, not by {elements!r}")
+        if self.space == "global" and elements.dtype in (I32, U32):
+            base = instruction(f"mad.wide.{ptx_type(elements.dtype)}", I64, elements, size, self.base)
+        else:
+            base = fma(elements.to(self.base.dtype), size, self.base)
+        return replace(self, base=base)
+
+    def cast(self, dtype: DType) -> "Pointer":
+        return replace(self, dtype=dtype)
+
+    def __getitem__(self, index: Value | int) -> Value:
+        return (self + index).load()
+
+    def __setitem__(self, index: Value | int, value: Value | Vector | float) -> None:
+        (self + index).store(value)
+
+    @property
+    def address(self) -> ir.Address:
+        if abs(self.offset) >= 2**31:
+            return ir.Address((self.base + self.offset).register)
+        return ir.Address(self.base.register, self.offset)
+
+    def load(self, where: Condition = None, fill: float = 0) -> Value:
+        """One element. Threads outside `where` touch no memory, and get `fill`."""
+        code = self.base.code
+        value = Value(code, code.register(self._scalar), self._scalar)
+        if where is not None:
+            code.emit(f"mov.{raw_type(value.dtype)}", value.register, literal(fill, value.dtype))
+        type_name = ptx_type(value.dtype) if value.dtype.is_integer else raw_type(value.dtype)
+        code.emit(f"{self._load}.{type_name}", value.register, self.address, guard=guard(where))
+        return value
+
+    def load_vector(self, count: int, where: Condition = None, fill: Vector | float = 0) -> Vector:
+        """`count` elements in one access, whose address must be a multiple of its size."""
+        code, size = self.base.code, count * self.dtype.size
+        suffix = _access_suffix(size)
+        words = tuple(Value(code, code.register(U32), U32) for _ in range(ceil_div(size, WORD_BYTES)))
+        if where is not None:
+            for word, initial in zip(words, self._fill_words(fill, len(words)), strict=True):
+                code.emit("mov.b32", word.register, operand(initial, U32))
+        code.emit(f"{self._load}.{suffix}", _registers(words), self.address, guard=guard(where))
+        return Vector(self.dtype, count, words)
+
+    def store(self, value: Value | Vector | float, where: Condition = None) -> None:
+        self._check_writable()
+        if not isinstance(value, Vector):
+            suffix, source = f"b{self.dtype.bits}", operand(value, self._scalar)
+        elif value.dtype is self.dtype:
+            suffix, source = _access_suffix(value.size), _registers(value.words)
+        else:
+            raise BuildError(f"cannot store {value.dtype} through a pointer to {self.dtype}")
+        self.base.code.emit(f"st.{self.space}.{suffix}", self.address, source, guard=guard(where))
+
+    def copy_async(self, source: "Pointer", count: int, zero: Condition = None, where: Condition = None) -> None:
+        """Start copying `count` elements here. Threads in `zero` read nothing and write zeros."""
+        size, code = count * self.dtype.size, self.base.code
+        if (self.space, source.space) != ("shared", "global") or source.dtype is not self.dtype:
+            raise BuildError("an asynchronous copy goes from global to shared memory, between pointers of one type")
+        if size not in (4, 8, 16):
+            raise BuildError(f"an asynchronous copy moves 4, 8 or 16 bytes, not {size}")
+        operands: list[ir.Operand] = [self.address, source.address, size]
+        if zero is not None:
+            code.needs_version((7, 5))
+            operands.append(operand(zero, BOOL))
+        code.emit(f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global", *operands, guard=guard(where))
+
+    @property
+    def _scalar(self) -> DType:
+        if self.dtype is BOOL or self.dtype.size > 8:
+            raise BuildError(f"no register holds an element of {self.dtype}: use load_vector, or cast the pointer")
+        return self.dtype
+
+    @property
+    def _load(self) -> str:
+        return f"ld.{self.space}" if self.writable else f"ld.{self.space}.nc"
+
+    def _check_writable(self) -> None:
+        if not self.writable:
+            raise BuildError("this pointer is an input: declare it with k.output to store through it")
+
+    def _fill_words(self, fill: Vector | float, count: int) -> list[Value | int]:
+        if isinstance(fill, Vector):
+            return list(fill.words)
+        if fill == 0:
+            return [0] * count
+        return list(np.full(VECTOR_BYTES // self.dtype.size, fill, self.dtype.numpy).view(np.uint32)[:count].tolist())
+
+
+def _access_suffix(size: int) -> str:
+    if not is_power_of_two(size) or size > VECTOR_BYTES:
+        raise BuildError(f"one access moves 1, 2, 4, 8 or 16 bytes, not {size}")
+    return f"v{size // WORD_BYTES}.b32" if size > WORD_BYTES else f"b{8 * size}"
+
+
+def _registers(words: tuple[Value, ...]) -> ir.Operand:
+    return ir.Braces(tuple(word.register for word in words)) if len(words) > 1 else words[0].register

@@ -1,0 +1,1 @@
+"""Reusable device code, written on the builder."""

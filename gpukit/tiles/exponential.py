@@ -1,0 +1,28 @@
+"""e^x for x <= 0, which is all that a softmax needs."""
+
+import math
+
+from gpukit.dtypes import F32, F64, I64
+from gpukit.ptx.values import Value, exp2, fma, select
+
+LOG2_E = math.log2(math.e)
+# ln 2 in two parts. The first ends in zeros, so its product with the exponent is exact.
+_LN2_HIGH = math.floor(math.log(2) * 2**32) / 2**32
+_LN2_LOW = 1.9082149292705877e-10
+_ROUNDER = 1.5 * 2**52  # adding it leaves the nearest integer in the low bits
+_LOWEST = -708.0  # below this the result is subnormal, and becomes 0
+_DEGREE = 13  # 0.35^14 / 14! is below 2^-57
+
+
+def exp_nonpositive(x: Value) -> Value:
+    """NaN stays NaN, and -inf gives 0."""
+    if x.dtype is F32:
+        return exp2(x * LOG2_E)
+    shifted = fma(x, LOG2_E, _ROUNDER)
+    exponent = shifted - _ROUNDER
+    rest = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x))
+    series = fma(rest, 1 / math.factorial(_DEGREE), 1 / math.factorial(_DEGREE - 1))
+    for power in reversed(range(_DEGREE - 1)):
+        series = fma(series, rest, 1 / math.factorial(power))
+    scale = (shifted.bitcast(I64) + 1023 << 52).bitcast(F64)
+    return select(x < _LOWEST, 0.0, series * scale)

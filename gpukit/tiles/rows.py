@@ -1,0 +1,104 @@
+"""Row operations. A team of threads owns a row and splits its columns; each holds a list of values."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from gpukit.errors import BuildError
+from gpukit.ptx.builder import Kernel
+from gpukit.ptx.pointers import Pointer
+from gpukit.ptx.values import Condition, Value, exp2, fma, maximum, reciprocal, select
+from gpukit.ptx.vectors import Vector
+from gpukit.ptx.warp import shuffle
+from gpukit.sizes import ceil_log2, is_power_of_two
+from gpukit.targets import WARP
+from gpukit.tiles.exponential import exp_nonpositive
+
+Combine = Callable[[Value, Value], Value]
+
+
+def fold(combine: Combine, values: Sequence[Value]) -> Value:
+    """As a tree, which is shorter than a chain both in latency and in rounding error."""
+    half = len(values) // 2
+    return combine(fold(combine, values[:half]), fold(combine, values[half:])) if half else values[0]
+
+
+def _across_lanes(combine: Combine, value: Value, lanes: int) -> Value:
+    for step in range(ceil_log2(lanes)):
+        value = combine(value, shuffle(value, "bfly", 1 << step))
+    return value
+
+
+class Team:
+    """`size` consecutive threads. Every lane of a warp must make each call, even if its row does not exist."""
+
+    def __init__(self, k: Kernel, size: int) -> None:
+        if k.threads % WARP:
+            raise BuildError(f"row operations need a block of whole warps, and {k.threads} threads is not")
+        if not is_power_of_two(size) or k.threads % size:
+            raise BuildError(f"a team is a power of two that divides the block of {k.threads}, not {size}")
+        self.k, self.size = k, size
+        self.number, self.member = k.thread // size, k.thread % size
+        self._exchanges = 0
+
+    def reduce(self, combine: Combine, values: Sequence[Value]) -> Value:
+        """Over the team's threads in this warp. All of them get the result."""
+        return _across_lanes(combine, fold(combine, values), min(self.size, WARP))
+
+    def max(self, values: Sequence[Value], running: Value | None = None) -> Value:
+        largest = self.reduce(maximum, values)
+        return largest if running is None else maximum(running, largest)
+
+    def sum(self, values: Sequence[Value]) -> Value:
+        return self.reduce(operator.add, values)
+
+    def merge_warps(self, warp_max: Value, warp_sum: Value) -> tuple[Value, Value]:
+        """The row's maximum and sum of exponentials from each warp's, in one exchange. Not for use in a loop."""
+        k, warps = self.k, self.size // WARP
+        if warps <= 1:
+            return warp_max, warp_sum
+        self._exchanges += 1
+        partials = k.shared(f"partials{self._exchanges}", warp_max.dtype, 2 * k.threads // WARP)
+        (partials + k.warp * 2).store(Vector.pack([warp_max, warp_sum], warp_max.dtype), where=k.lane == 0)
+        k.barrier()
+        part_max, part_sum = (partials + (self.number * warps + k.lane % warps) * 2).load_vector(2).to(warp_max.dtype)
+        row_max = _across_lanes(maximum, part_max, warps)
+        return row_max, _across_lanes(operator.add, rescale(part_sum, part_max, row_max), warps)
+
+
+def scale_and_mask(values: Sequence[Value], scale: Value | None, keep: Sequence[Condition]) -> list[Value]:
+    """A hidden value is replaced by -inf, not added to, so that its NaN goes no further."""
+    products = (value if scale is None else value * scale for value in values)
+    return [v if kept is None else select(kept, v, -math.inf) for v, kept in zip(products, keep, strict=True)]
+
+
+def _guarded(row_max: Value) -> Value:
+    """With nothing in the row, -inf less -inf would be NaN."""
+    return select(row_max == -math.inf, 0.0, row_max)
+
+
+def exp_difference(values: Sequence[Value], row_max: Value) -> list[Value]:
+    """e^(value - max). Subtracting before the change of base keeps very negative scores apart."""
+    reference = _guarded(row_max)
+    return [exp_nonpositive(value - reference) for value in values]
+
+
+def exp2_difference(values: Sequence[Value], factor: Value | float, scaled_max: Value) -> list[Value]:
+    """2^(value * factor - scaled_max): an instruction less, for scores of moderate size."""
+    negated = -_guarded(scaled_max)
+    return [exp2(fma(value, factor, negated)) for value in values]
+
+
+def rescale(total: Value, old_max: Value, new_max: Value) -> Value:
+    """A sum of exponentials taken against `old_max`, as if it had been against `new_max`."""
+    return total * exp_difference([old_max], new_max)[0]
+
+
+def normaliser(row_sum: Value) -> Value:
+    """What turns exponentials into probabilities. An empty row becomes zeros."""
+    return select(row_sum == 0, 0.0, reciprocal(row_sum))
+
+
+def write_scaled(target: Pointer, values: Sequence[Value], factor: Value, where: Condition = None) -> None:
+    """Store `values` times `factor` in one access, cast to the target's type."""
+    target.store(Vector.pack([value * factor for value in values], target.dtype), where)

@@ -1,0 +1,49 @@
+"""Shared-memory tiles that can be read along rows or down columns without bank conflicts."""
+
+import math
+from dataclasses import dataclass, replace
+
+from gpukit.errors import BuildError
+from gpukit.ptx.pointers import Pointer
+from gpukit.ptx.values import Value
+from gpukit.targets import BANK_BYTES, BANKS
+
+
+def lanes_per_phase(access_bytes: int) -> int:
+    """How many lanes shared memory serves at once: together they should cover each bank once."""
+    return BANKS * BANK_BYTES // max(access_bytes, BANK_BYTES)
+
+
+@dataclass(frozen=True)
+class SwizzledTile:
+    """Rows of vectors. Within a row, vector c is stored at c xor a key that differs from row to row, so
+    that the rows read in one phase fall in different banks. Nothing is padded."""
+
+    start: Pointer
+    width: int  # elements per vector
+    columns: int  # vectors per row
+    columns_together: int = 1  # adjacent columns that a phase takes from each row
+
+    @property
+    def _keys(self) -> int:
+        return math.gcd(self.columns, lanes_per_phase(self.width * self.start.dtype.size))
+
+    @property
+    def period(self) -> int:
+        """Rows this far apart have the same key."""
+        return lanes_per_phase(self.width * self.start.dtype.size)
+
+    def shifted(self, elements: Value | int) -> "SwizzledTile":
+        return replace(self, start=self.start + elements)
+
+    def at(self, row: Value, column: Value | int, down: int = 0, across: int = 0) -> Pointer:
+        """The vector at (row + down, column + across). The constants end up in the instruction's own
+        offset where they can, so an unrolled loop needs few addresses. `across` shares no bit with `column`."""
+        if down % self.period:
+            raise BuildError(f"rows step by multiples of {self.period} here, not by {down}")
+        keys = self._keys
+        key = row // (self.period // keys) * self.columns_together % keys
+        size = self.width * self.start.dtype.size
+        place = (row * self.columns + (key ^ column)) * size ^ across % keys * size
+        fixed = (down * self.columns + across - across % keys) * self.width
+        return replace(self.start, base=self.start.base + place) + fixed
