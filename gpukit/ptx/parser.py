@@ -51,6 +51,7 @@ class _Parser:
         self.position = 0
         self.depth = 0
         self.origin: str | None = None
+        self.shown_places: dict[tuple[str, ...], tuple[str, ...]] = {}  # by file, line and column
         # `.file` comes after the `.loc`s that refer to it.
         self.files = dict(re.findall(r'\.file\s+(\d+)\s+"([^"\n]*)"', code))
 
@@ -119,10 +120,13 @@ class _Parser:
         if self.depth > MAX_NESTING:
             raise ptx_error(self.path, self.line, f"nested deeper than the limit of {MAX_NESTING}")
         items: list[_T] = []
-        while not self.accept(closer):
-            if items and separated and not self.accept(","):
-                self.fail(f"',' or '{closer}'")
+        while (token := self.tokens[self.position]) != closer:
+            if items and separated:
+                if token != ",":
+                    self.fail(f"',' or '{closer}'")
+                self.position += 1
             items.append(item())
+        self.position += 1
         self.depth -= 1
         return tuple(items)
 
@@ -218,6 +222,8 @@ class _Parser:
         while self.accept("["):
             extent = None if self.token == "]" else self.count()
             count = None if count is None or extent is None else count * extent
+            if count and count >> 64:
+                raise ptx_error(self.path, line, f"{name} has more elements than there are addresses")
             self.expect("]")
         initial = self.initializer() if self.accept("=") else ()
         return ir.Variable(space, type_name, name, count, align, numbered, initial, extern, line=line)
@@ -243,9 +249,7 @@ class _Parser:
         if token in _SPACES:
             return self.declarations()
         if token == ".loc":
-            file, line = [*self.tokens[self.position + 1 : self.position + 3], "", ""][:2]
-            self.origin = f"{self.files[file]}:{line}" if file in self.files and line != "0" else self.origin
-            self.skip_line()
+            self.location()
             return ()
         if token in (".pragma", ";"):
             self.skip_past(";")
@@ -253,6 +257,20 @@ class _Parser:
         if token and self.tokens[self.position + 1] == ":":
             return (self.label(),)
         return (self.instruction(),)
+
+    def location(self) -> None:
+        """Code inlined from another file, such as a CUDA header, is put down to the line that called it."""
+        start = self.position
+        self.skip_line()
+        words = self.tokens[start + 1 : self.position]
+        place = shown = tuple(words[:3])
+        if "inlined_at" in words:
+            caller = tuple(words[words.index("inlined_at") + 1 :][:3])
+            caller = self.shown_places.get(caller, caller)
+            shown = place if caller[:1] == place[:1] else caller
+        self.shown_places[place] = shown
+        if len(shown) > 1 and shown[0] in self.files and shown[1] != "0":
+            self.origin = f"{self.files[shown[0]]}:{shown[1]}"
 
     def label(self) -> ir.Label:
         name = self.name("a label")
@@ -277,9 +295,11 @@ class _Parser:
         return self.integer() if self.accept("+") or self.token == "-" else 0
 
     def operand(self) -> ir.Operand:
-        token = self.token
+        token = self.tokens[self.position]
         if _NAME.match(token):
             self.position += 1
+            if self.tokens[self.position] in (",", ";"):
+                return token
             if self.accept("|"):
                 return ir.Pair(token, self.name())
             return ir.Displaced(token, self.displacement()) if self.token == "+" else token

@@ -54,12 +54,19 @@ class Batch:
             self.registers[register.slot] = np.atleast_1d(value).astype(np.uint32)
         self.scheduler = Scheduler(self, thread < math.prod(self.geometry.block))
 
-    def run(self) -> None:
+    def run(self) -> int:
+        """Returns the instructions executed, summed over threads. A batch runs once."""
         self.clocks.start_batch(self.first_block, self.blocks)
         self.memory.start_batch()
-        self.scheduler.run()
-        for check in self.at_end:
-            check()
+        try:
+            self.scheduler.run()
+            for check in self.at_end:
+                check()
+            return self.scheduler.thread_instructions
+        finally:
+            # These all point back here. Left to the cycle collector, many batches' arrays would pile up.
+            self.scheduler.on_stall.clear()
+            del self.scheduler, self._states, self.at_end
 
     def state(self, kind: Callable[["Batch"], _State]) -> _State:
         """An instruction family's own state, such as its barriers or copies in flight, made at first use."""

@@ -4,6 +4,7 @@ A register is a NumPy array with an entry per thread, or one entry where all thr
 replaced, never modified, so arrays may be shared and recognised by identity.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -53,6 +54,7 @@ class Form:
 
 
 FORMS: dict[str, list[Form]] = {}
+_NAME_WORDS = 5  # the most that a name such as cp.async.wait_group may have
 
 
 def form(
@@ -71,6 +73,41 @@ def form(
     return register
 
 
+@functools.lru_cache(maxsize=4096)
+def _match(opcode: str) -> tuple[str, tuple[str, ...], tuple[str, ...], Form | None]:
+    """An opcode's name, types and modifiers, and the first form that allows them."""
+    words = opcode.split(".")
+    length = next((n for n in range(_NAME_WORDS, 0, -1) if ".".join(words[:n]) in FORMS), 0)
+    name = ".".join(words[:length])
+    types = tuple(word for word in words[length:] if word in ir.TYPE_BITS)
+    modifiers = tuple(word for word in words[length:] if word not in ir.TYPE_BITS)
+    rows = (
+        row
+        for row in FORMS.get(name, ())
+        if len(types) == row.type_count and set(types) <= set(row.types) and set(modifiers) <= set(row.options)
+    )
+    return name, types, modifiers, next(rows, None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _constant_bits(value: int, type_name: str) -> Array:
+    return np.array([value % 2**64], np.uint64).astype(RAW[ir.TYPE_BITS[type_name]]).view(NUMPY[type_name])
+
+
+def _slot_reader(slot: int, dtype: np.dtype[Any]) -> Reader:
+    return lambda registers: value if (value := registers[slot]).dtype is dtype else value.view(dtype)
+
+
+def _slot_writer(slot: int, bits: int) -> Writer:
+    def write(registers: list[Array], value: Array, threads: Threads) -> None:
+        if threads.everyone or (old := registers[slot]) is UNDEFINED[bits]:
+            registers[slot] = value
+        else:
+            registers[slot] = np.where(threads.mask, value.view(RAW[bits]), old.view(RAW[bits]))
+
+    return write
+
+
 class Decoder:
     """One instruction, split into its name, types and modifiers, and matched with its form."""
 
@@ -79,23 +116,13 @@ class Decoder:
         self.reads: list[int] = []
         self.writes: list[int] = []
         self.members: Reader | None = None  # for a warp collective, the lanes that must come together
+        self.syncs_part_of_block = False
         self.stores: tuple[str, int] | None = None  # the state space and bytes of a write to memory
-        words = instruction.opcode.split(".")
-        length = next((n for n in range(len(words), 0, -1) if ".".join(words[:n]) in FORMS), 0)
-        self.name = ".".join(words[:length])
-        self.types = [word for word in words[length:] if word in ir.TYPE_BITS]
-        self.modifiers = [word for word in words[length:] if word not in ir.TYPE_BITS]
-        self.form = next(filter(self._fits, FORMS.get(self.name, ())), None) or self.refuse()
-
-    def _fits(self, row: Form) -> bool:
-        return (
-            len(self.types) == row.type_count
-            and all(name in row.types for name in self.types)
-            and all(word in row.options for word in self.modifiers)
-        )
+        self.name, self.types, self.modifiers, row = _match(instruction.opcode)
+        self.form = row or self.refuse()
 
     def refuse(self, what: str = "") -> NoReturn:
-        what = what or f"instruction '{self.instruction.opcode}'"
+        what = what or f"instruction '{self.instruction.opcode[:120]}'"
         raise UnsupportedError(f"{self.path or 'PTX'}:{self.instruction.line}: the simulator does not support {what}")
 
     def fail(self, cause: str) -> NoReturn:
@@ -151,7 +178,7 @@ class Decoder:
 
     def source(self, operand: ir.Operand, type_name: str) -> Reader:
         dtype = NUMPY[type_name]
-        if isinstance(operand, ir.Not):
+        if isinstance(operand, ir.Not) and type_name == "pred":
             plain = self.source(operand.name, "pred")
             return lambda registers: ~plain(registers)
         if isinstance(operand, ir.Braces):
@@ -165,7 +192,7 @@ class Decoder:
         if register.bits > ir.TYPE_BITS[type_name]:
             wide, narrow = RAW[register.bits], RAW[ir.TYPE_BITS[type_name]]
             return lambda registers: registers[slot].view(wide).astype(narrow).view(dtype)
-        return lambda registers: value if (value := registers[slot]).dtype is dtype else value.view(dtype)
+        return _slot_reader(slot, dtype)
 
     def _literal(self, operand: ir.Operand, type_name: str) -> Array:
         dtype, bits = NUMPY[type_name], ir.TYPE_BITS[type_name]
@@ -178,11 +205,11 @@ class Decoder:
             case ir.FloatBits(value, width) if is_float and width != bits:
                 return np.array([value], RAW[width]).view(f"f{width // 8}").astype(dtype)
             case ir.FloatBits(value, _):
-                return np.array([value], np.uint64).astype(RAW[bits]).view(dtype)
+                return _constant_bits(value, type_name)
             case int() | float() if is_float:
                 return np.array([float(operand)]).astype(dtype)
             case int():
-                return np.array([operand % 2**64], np.uint64).astype(RAW[bits]).view(dtype)
+                return _constant_bits(operand, type_name)
         self.fail(f"expected a register or a .{type_name} constant")
 
     def dest(self, operand: ir.Operand, type_name: str) -> Writer:
@@ -194,15 +221,8 @@ class Decoder:
         if not isinstance(operand, str) or operand in SPECIAL_REGISTERS:
             self.fail("expected a register as the destination")
         register = self._register(operand, type_name)
-        slot, raw, undefined = register.slot, RAW[register.bits], UNDEFINED[register.bits]
-        self.writes.append(slot)
-
-        def write(registers: list[Array], value: Array, threads: Threads) -> None:
-            if threads.everyone or (old := registers[slot]) is undefined:
-                registers[slot] = value
-            else:
-                registers[slot] = np.where(threads.mask, value.view(raw), old.view(raw))
-
+        write, raw = _slot_writer(register.slot, register.bits), RAW[register.bits]
+        self.writes.append(register.slot)
         if register.bits == ir.TYPE_BITS[type_name]:
             return write
         narrow = NUMPY[type_name] if type_name[0] == "s" else RAW[ir.TYPE_BITS[type_name]]
@@ -239,6 +259,10 @@ class Decoder:
         target, *sources = self.operands(1 + len(source_types))
         readers = [self.source(operand, name) for operand, name in zip(sources, source_types, strict=True)]
         write = self.dest(target, result_type)
+
+        if len(readers) == 2:  # most instructions, so spare them the list
+            left, right = readers
+            return lambda batch, threads: write(held := batch.registers, function(left(held), right(held)), threads)
 
         def step(batch: "Batch", threads: Threads) -> None:
             registers = batch.registers

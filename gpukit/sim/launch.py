@@ -1,5 +1,6 @@
 """Runs one launch, a batch of blocks at a time."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from gpukit.sim.scheduler import Order
 from gpukit.sim.threads import Geometry
 from gpukit.targets import TARGETS
 
-DEFAULT_MAX_STEPS = 2_000_000
+DEFAULT_MAX_STEPS = 1_000_000
 _BATCH_BYTES = 2**25  # of shared and local memory
 
 
@@ -51,6 +52,7 @@ def simulate(
     on_blocks: Callable[[int], None] = lambda blocks: None,
 ) -> Simulation:
     """Run `entry` with each parameter's bytes, on the regions of `device`. `on_blocks` hears of progress."""
+    _keep_freed_memory()
     program = link(entry.ptx, entry.name, entry.path)
     block_bytes = _check_launch(program, geometry, arguments)
     blocks = math.prod(geometry.grid)
@@ -65,12 +67,18 @@ def simulate(
         with np.errstate(all="ignore"):
             for first in range(0, blocks, per_batch):
                 batch = Batch(context, first, min(per_batch, blocks - first))
-                batch.run()
-                executed += batch.scheduler.thread_instructions
+                executed += batch.run()
                 on_blocks(batch.blocks)
     except Fault:
         finished = False
     return Simulation(entry, program, report.findings, finished, executed, counters)
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc hands large temporaries back to the system, and pays a page fault for each page of the next.
+    Once it has freed a block of up to 32 MB it keeps those that are smaller. Untouched, this one costs nothing."""
+    np.empty(31 * 2**20, np.uint8)
 
 
 def _check_launch(program: Program, geometry: Geometry, arguments: Sequence[bytes]) -> int:

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from gpukit.sim.program import Program
 
 _WINDOW_SPACES = {window // WINDOW_BYTES: space for space, window in GENERIC_WINDOWS.items()}
-_PARTIAL_SYNC = ("mbarrier", "bar.arrive", "barrier.arrive", "bar.cta.arrive", "barrier.cta.arrive")
 
 
 class GlobalMemory(AddressSpace):
@@ -54,6 +53,7 @@ class Memory:
         sanitize: bool,
     ) -> None:
         self.program, self.geometry, self.clocks, self.report = program, geometry, clocks, report
+        self.changes = 0  # instructions that may have changed memory
         self.spaces = {space: AddressSpace() for space in ("global", *GENERIC_WINDOWS)}
         self.spaces["global"].regions += device.regions
         copies = {"shared": batch_blocks, "local": batch_blocks * geometry.padded}
@@ -82,11 +82,7 @@ class Memory:
         return (r for space in ("global", "shared") for r in self.spaces[space].regions if r.writable)
 
     def _shadow(self, region: Region) -> Shadow:
-        partial = region.space == "shared" and any(
-            op.instruction.opcode.startswith(_PARTIAL_SYNC)
-            or (op.form.family == "barriers" and len(op.instruction.operands) > 1)
-            for op in self.program.ops
-        )
+        partial = region.space == "shared" and self.program.syncs_part_of_block
         cell_bytes = self.program.narrowest_store[region.space]
         return Shadow(region, cell_bytes, self.clocks, self.report, self.geometry.warps if partial else 1)
 
@@ -105,6 +101,7 @@ class Memory:
         strong: bool = False,
     ) -> list[Access]:
         """Split an instruction's access by region. Bounds and alignment are checked here, always."""
+        self.changes += action == "write"
         accesses: list[Access] = []
         chosen: Array | slice = slice(None)
         while True:
@@ -185,18 +182,26 @@ class Memory:
         raise Fault
 
     def load(
-        self, batch: "Batch", space: str, addresses: Array, size: int, threads: Array, strong: bool = False
+        self,
+        batch: "Batch",
+        space: str,
+        addresses: Array,
+        size: int,
+        threads: Array,
+        strong: bool = False,
+        counted: bool = True,
     ) -> Array:
         """An item of `size` bytes for each of `threads`."""
         accesses = self.locate(batch, space, addresses, size, threads, "read", strong)
         for access in accesses:
-            batch.count(access, "load")
+            if counted:
+                batch.count(access, "load")
             if shadow := self.shadows.get(access.region):
                 shadow.read(access, self.clocks.stamps(batch.pc, access.threads, strong))
         if strong:
             self.clocks.observe(threads)
         if len(accesses) == 1:
-            loaded: Array = access.region.items(size)[access.index]
+            loaded: Array = access.region.items(size).take(access.index)
             return loaded
         values = np.empty(len(threads), ITEMS[size])
         for access in accesses:
@@ -231,6 +236,7 @@ class Memory:
 
     def land(self, access: Access, values: Array, pc: int) -> None:
         """Complete the asynchronous write that the instruction at `pc` began."""
+        self.changes += 1
         access.region.items(access.size)[access.index] = values
         if shadow := self.shadows.get(access.region):
             shadow.land(access, self.clocks.stamps(pc, access.threads, False))

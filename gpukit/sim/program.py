@@ -9,7 +9,7 @@ import numpy as np
 import gpukit.sim.instructions  # noqa: F401  (fills the table of forms)
 from gpukit.errors import UnsupportedError, unknown
 from gpukit.ptx import ir
-from gpukit.ptx.parser import MAX_NESTING, parse_module, ptx_error
+from gpukit.ptx.parser import parse_module, ptx_error
 from gpukit.sim.decode import RAW, Decoder, Form, Reader, Step
 from gpukit.sim.regions import GENERIC_WINDOWS, MODULE_GLOBALS
 from gpukit.sim.symbols import Names, Placed, Register, Target
@@ -17,7 +17,8 @@ from gpukit.sim.threads import SPECIAL_REGISTERS
 from gpukit.sizes import round_up
 from gpukit.targets import VECTOR_BYTES
 
-MAX_INSTRUCTIONS = 500_000
+MAX_STATEMENTS = 500_000
+MAX_INLINED_NESTING = 128
 MAX_VARIABLE_BYTES = {
     "shared": 227 * 2**10,
     "local": 512 * 2**10,
@@ -49,9 +50,10 @@ class Program:
     specials: dict[str, Register]
     variables: Sequence[Placed]  # the kernel's parameters come first
     narrowest_store: dict[str, int]  # bytes, by state space
+    syncs_part_of_block: bool  # by a barrier with a thread count, or an mbarrier
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=16)
 def link(ptx: str, entry: str, path: str = "") -> Program:
     module = parse_module(ptx, path)
     if entry not in module.entries:
@@ -66,18 +68,27 @@ class _Linker:
         self.functions = {function.name: function for function in module.functions if function.body is not None}
         self.top = Names(None, [])
         self.code: list[tuple[ir.Instruction, Names]] = []
+        self.extents: dict[str, tuple[int, int]] = {}
+        self.declared = dict.fromkeys(MAX_VARIABLE_BYTES, 0)
         self.labelled: set[int] = set()
         self.variables: list[Placed] = []
         self.ends = {"shared": 0, "local": 0, "const": 0, "param": 0, "global": MODULE_GLOBALS}
 
     def link(self, function: ir.Function) -> Program:
+        if self.measure(function.body or (), (), 0)[0] > MAX_STATEMENTS:
+            raise UnsupportedError(
+                f"{self.path or 'PTX'}: with its calls inlined, kernel {function.name} "
+                f"is over the limit of {MAX_STATEMENTS} statements"
+            )
         specials = {name: self.top.add_register(name, 32) for name in SPECIAL_REGISTERS}
         names = self.top.inner()
         for parameter in function.parameters:
+            if parameter.space != "param":
+                raise ptx_error(self.path, parameter.line, "a kernel's parameters must be .param")
             self.declare(parameter, names)
         for variable in self.module.variables:
             self.declare(variable, self.top)
-        self.flatten(function.body or (), names, ())
+        self.flatten(function.body or (), names, in_call=False)
         self.code.append((ir.Instruction("ret", line=self.code[-1][0].line if self.code else 1), names))
         self.place_dynamic_shared()
 
@@ -91,7 +102,27 @@ class _Linker:
         }
         read = {slot for decoder in decoders for slot in decoder.reads}
         used = {name: register for name, register in specials.items() if register.slot in read}
-        return Program(self.module, function, ops, self.top.registers, used, self.variables, narrowest)
+        partial = any(decoder.syncs_part_of_block for decoder in decoders)
+        return Program(self.module, function, ops, self.top.registers, used, self.variables, narrowest, partial)
+
+    def measure(self, body: Sequence[ir.Statement], callers: tuple[str, ...], depth: int) -> tuple[int, int]:
+        """The statements and the levels of nesting that a body has once inlined, found without inlining it."""
+        size, levels = len(body), 0
+        for statement in body:
+            if isinstance(statement, ir.Scope):
+                inner = self.measure(statement.body, callers, depth + 1)
+            elif isinstance(statement, ir.Instruction) and (name := _callee(statement)) in self.functions:
+                if name in callers:
+                    raise self.unsupported(statement.line, f"recursion, here of '{name}'")
+                if name not in self.extents and depth <= MAX_INLINED_NESTING:
+                    self.extents[name] = self.measure(self.functions[name].body or (), (*callers, name), depth + 1)
+                inner = self.extents.get(name, (0, 0))
+                if depth + inner[1] > MAX_INLINED_NESTING:
+                    raise self.unsupported(statement.line, f"calls and scopes nested over {MAX_INLINED_NESTING} deep")
+            else:
+                continue
+            size, levels = size + inner[0], max(levels, inner[1] + 1)
+        return size, levels
 
     def declare(self, variable: ir.Variable, names: Names) -> None:
         bits = ir.TYPE_BITS[variable.type]
@@ -103,8 +134,12 @@ class _Linker:
             else:
                 names.numbered[variable.name] = (variable.numbered, bits)
         elif variable.space != "shared" or variable.count is not None:
-            if variable.size > (limit := MAX_VARIABLE_BYTES[variable.space]):
-                raise ptx_error(self.path, variable.line, f"{variable.name} is over the limit of {limit} bytes")
+            # A module's shared variables may belong to different kernels, so they get the room of several.
+            self.declared[variable.space] += variable.size
+            limit, kernels = MAX_VARIABLE_BYTES[variable.space], 64 if variable.space == "shared" else 1
+            if variable.size > limit or self.declared[variable.space] > limit * kernels:
+                cause = f"{variable.name} takes {variable.space} memory over the limit of {limit} bytes"
+                raise ptx_error(self.path, variable.line, cause)
             address = self.allocate(variable.space, variable.size)
             placed = Placed(variable.name, variable.space, address, variable.size, self.initial_bytes(variable))
             names.symbols[variable.name] = placed
@@ -140,9 +175,15 @@ class _Linker:
 
         return b"".join(map(pack, variable.initial))
 
-    def flatten(self, body: Sequence[ir.Statement], names: Names, callers: tuple[str, ...]) -> None:
+    def flatten(self, body: Sequence[ir.Statement], names: Names, in_call: bool) -> None:
         for statement in body:
             match statement:
+                case ir.Instruction("call" | "call.uni"):
+                    self.inline(statement, names)
+                case ir.Instruction("ret" | "ret.uni") if in_call:
+                    self.code.append((replace(statement, opcode="bra", operands=("return.",)), names))
+                case ir.Instruction():
+                    self.code.append((statement, names))
                 case ir.Variable(space="param"):  # a call's argument or result, private to each thread
                     self.declare(replace(statement, space="local"), names)
                 case ir.Variable():
@@ -150,29 +191,21 @@ class _Linker:
                 case ir.Label(name, targets):
                     self.mark(name, names, targets)
                 case ir.Scope(inner):
-                    self.flatten(inner, names.inner(), callers)
-                case ir.Instruction("call" | "call.uni"):
-                    self.inline(statement, names, callers)
-                case ir.Instruction("ret" | "ret.uni") if callers:
-                    self.code.append((replace(statement, opcode="bra", operands=("return.",)), names))
-                case ir.Instruction():
-                    self.code.append((statement, names))
+                    self.flatten(inner, names.inner(), in_call)
 
     def mark(self, label: str, names: Names, table: tuple[str, ...] = ()) -> None:
         names.symbols[label] = Target(len(self.code), table)
         self.labelled.add(len(self.code))
 
-    def inline(self, call: ir.Instruction, names: Names, callers: tuple[str, ...]) -> None:
-        name = next((operand for operand in call.operands if isinstance(operand, str)), "")
+    def inline(self, call: ir.Instruction, names: Names) -> None:
+        name = _callee(call)
+        if name == "vprintf":  # the simulator prints nothing
+            return
         if name == "__assertfail":
             self.code.append((replace(call, opcode="trap", operands=()), names))
             return
         if (callee := self.functions.get(name)) is None:
             raise self.unsupported(call.line, f"calls to '{name}', which is no function defined in this module")
-        if name in callers:
-            raise self.unsupported(call.line, f"recursion, here of '{name}'")
-        if len(callers) >= MAX_NESTING or len(self.code) + len(self.labelled) > MAX_INSTRUCTIONS:
-            raise self.unsupported(call.line, f"calls over {MAX_NESTING} deep or {MAX_INSTRUCTIONS} instructions long")
         passed = [item for operand in call.operands if isinstance(operand, ir.Parens) for item in operand.items]
         formals = (*callee.results, *callee.parameters)
         if len(passed) != len(formals):
@@ -186,7 +219,7 @@ class _Linker:
         skip = call.guard.name if isinstance(call.guard, ir.Not) else ir.Not(call.guard) if call.guard else None
         if skip:
             self.code.append((replace(call, opcode="bra", operands=("return.",), guard=skip), site))
-        self.flatten(callee.body or (), inside, (*callers, name))
+        self.flatten(callee.body or (), inside, in_call=True)
         self.mark("return.", inside)
         self.mark("return.", site)
 
@@ -209,6 +242,11 @@ class _Linker:
 
     def unsupported(self, line: int, what: str) -> UnsupportedError:
         return UnsupportedError(f"{self.path or 'PTX'}:{line}: the simulator does not support {what}")
+
+
+def _callee(instruction: ir.Instruction) -> str:
+    operands = instruction.operands if instruction.opcode in ("call", "call.uni") else ()
+    return next((operand for operand in operands if isinstance(operand, str)), "")
 
 
 def _decode(decoder: Decoder) -> Op:

@@ -51,6 +51,8 @@ class AddressSpace:
     def nearest(self, address: int) -> Region | None:
         """The region that holds `address`, or else the one that it most likely missed."""
         after = bisect.bisect_right(self.regions, address, key=lambda region: region.base)
+        if after and address < (below := self.regions[after - 1]).base + below.size:
+            return below
         return min(
             self.regions[max(after - 1, 0) : after + 1],
             key=lambda region: max(region.base - address, address - region.base - region.size + 1),

@@ -8,10 +8,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from gpukit.dtypes import Array
+from gpukit.dtypes import FLOATS, Array
 
 MODES = ("rn", "rz", "rm", "rp")
 _BF16 = np.dtype(ml_dtypes.bfloat16)
+_FRACTION_MASKS = {dtype.numpy: (1 << ml_dtypes.finfo(dtype.numpy).nmant) - 1 for dtype in FLOATS}
 
 
 def _bits(values: Array) -> Array:
@@ -105,12 +106,9 @@ def direct64(nearest: Array, operands: tuple[Array, ...], residual: Callable[...
 
 def flush(values: Array) -> Array:
     """Subnormals to zero of the same sign."""
-    tiny = np.abs(values) < ml_dtypes.finfo(values.dtype).smallest_normal
-    return (
-        np.where(tiny, _bits(values) & (1 << 8 * values.itemsize - 1), _bits(values)).view(values.dtype)
-        if tiny.any()
-        else values
-    )
+    bits, sign = _bits(values), 1 << 8 * values.itemsize - 1
+    subnormal = (bits & sign - 1) - 1 < _FRACTION_MASKS[values.dtype]
+    return np.where(subnormal, bits & sign, bits).view(values.dtype) if subnormal.any() else values
 
 
 def canonical_nan(dtype: np.dtype[Any]) -> Array:

@@ -5,6 +5,7 @@ divergent threads come together again where their paths join.
 """
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -13,6 +14,7 @@ from gpukit.dtypes import Array
 from gpukit.sim.decode import UNDEFINED, Reader
 from gpukit.sim.report import Fault
 from gpukit.sim.threads import Threads, lane_bits
+from gpukit.sim.watchdog import Watchdog
 from gpukit.targets import WARP
 
 if TYPE_CHECKING:
@@ -42,6 +44,10 @@ class Scheduler:
         self.on_stall: list[Callable[[], None]] = []  # each may wake threads when none can run
         self.polled = False
         self.steps = 0
+        self.group = Threads(live, self.live_count)  # the last to run, kept for what it has worked out
+        # In the other orders each warp issues its own instructions.
+        self.max_steps = batch.context.max_steps * (1 if batch.context.order == "lockstep" else batch.geometry.warps)
+        self.watchdog = Watchdog()
         self.thread_instructions = 0
 
     def resume(self, pc: int, mask: Array) -> None:
@@ -72,36 +78,51 @@ class Scheduler:
         while self.live_count:
             if not self.ready:
                 self._unstall()
-            self._run_group(*self._take())
+            pc, mask = self._take()
+            if mask is not self.group.mask or self.live_count != self.group.live_count:
+                self.group = Threads(mask, self.live_count)
+            if self.steps >= self.watchdog.due or self.steps > self.max_steps:
+                self._check_progress(pc)
+            self._run_group(pc, self.group)
+
+    def _check_progress(self, pc: int) -> None:
+        batch = self.batch
+        groups = {pc: self.group.mask}, self.ready, self.yielded, self.gathering, self.waiting
+        place = batch.memory.changes, *map(tuple, groups)
+        arrays = [self.live, *(mask for group in groups for mask in group.values()), *batch.registers]
+        if self.steps > self.max_steps:
+            message = f"still running after {batch.context.max_steps} steps; if that is expected, raise --max-steps"
+        elif self.watchdog.has_seen(self.steps, place, arrays):
+            message = "a loop never ends: its registers and memory no longer change"
+        else:
+            return
+        batch.pc = pc
+        batch.fault("deadlock", message, "loop", self.group.index)
 
     def _leave(self, groups: Groups, pc: int, mask: Array) -> None:
         groups[pc] = groups[pc] & ~mask
         if not groups[pc].any():
             del groups[pc]
 
+    @cached_property
+    def _ranks(self) -> Array:
+        warp = np.arange(self.batch.size) % self.batch.geometry.padded // WARP
+        return warp if self.batch.context.order == "first-warp" else -warp
+
     def _take(self) -> tuple[int, Array]:
         if self.batch.context.order == "lockstep":
             pc = min(self.ready)
             return pc, self.ready.pop(pc)
-        warp = np.arange(self.batch.size) % self.batch.geometry.padded // WARP
-        rank = warp if self.batch.context.order == "first-warp" else -warp
+        rank = self._ranks
         first, pc = min((rank[mask].min(), pc) for pc, mask in self.ready.items())
         mask = self.ready[pc] & (rank == first)
         self._leave(self.ready, pc, mask)
         return pc, mask
 
-    def _run_group(self, pc: int, mask: Array) -> None:
+    def _run_group(self, pc: int, group: Threads) -> None:
         batch, ops, ready = self.batch, self.ops, self.ready
-        registers, counters, lockstep = (
-            batch.registers,
-            batch.context.counters,
-            batch.context.order == "lockstep",
-        )
-        group = Threads(mask, self.live_count)
-        if self.steps > batch.context.max_steps:
-            batch.pc = pc
-            message = f"still running after {batch.context.max_steps} steps; if that is expected, raise --max-steps"
-            batch.fault("deadlock", message, "loop", group.index)
+        registers, counters = batch.registers, batch.context.counters
+        lockstep = batch.context.order == "lockstep"
         while True:
             batch.pc, op = pc, ops[pc]
             taking = group if op.guard is None else group.where(op.guard(registers))
@@ -117,11 +138,11 @@ class Scheduler:
                 op.run(batch, taking)
             if op.form.flow:
                 if taking.count < group.count:
-                    self.resume(pc + 1, group.mask & ~taking.mask)
+                    self.resume(pc + 1, group.mask & ~taking.mask if taking.count else group.mask)
                 return
             if lockstep and not self.gathering:  # threads parked in mid-block still need their temporaries
-                for register in op.dead:
-                    registers[register.slot] = UNDEFINED[register.bits]
+                for slot, bits in op.dead:
+                    registers[slot] = UNDEFINED[bits]
             pc += 1
             if pc in ready:
                 return self.resume(pc, group.mask)

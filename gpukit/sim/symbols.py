@@ -1,10 +1,10 @@
 """What the names in a PTX function stand for."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Register:
+class Register(NamedTuple):
     slot: int
     bits: int  # 1 for a predicate
 
@@ -52,8 +52,8 @@ class Names:
         if (symbol := self.symbols.get(name)) is not None:
             return symbol
         # Numbered registers get a slot at first use, since compilers declare far more than they need.
-        for prefix, (count, bits) in self.numbered.items():
-            number = name[len(prefix) :]
-            if name.startswith(prefix) and number.isdigit() and len(number) < 10 and int(number) < count:
+        for split in range(max(len(name.rstrip("0123456789")), len(name) - 9), len(name)):
+            count, bits = self.numbered.get(name[:split], (0, 0))
+            if int(name[split:]) < count:
                 return self.add_register(name, bits)
         return self.outer.find(name) if self.outer else None

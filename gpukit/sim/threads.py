@@ -63,9 +63,13 @@ class Threads:
     def bits(self) -> Array:
         return lane_bits(self.mask)
 
+    @cached_property
+    def _nobody(self) -> "Threads":
+        return Threads(np.zeros_like(self.mask), self.live_count)
+
     def where(self, condition: Array) -> "Threads":
-        if len(condition) == 1 and condition[0]:
-            return self
+        if len(condition) == 1:
+            return self if condition[0] else self._nobody
         subset = Threads(self.mask & condition, self.live_count)
         return self if subset.count == self.count else subset
 

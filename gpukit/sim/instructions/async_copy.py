@@ -80,24 +80,24 @@ def _source_size(ins: Decoder, operands: tuple[ir.Operand, ...], size: int) -> R
 
 def _read_source(batch: "Batch", addresses: Array, wanted: Array, size: int, threads: Array) -> Array:
     """Bytes past each thread's source size are zero, and their addresses are not touched."""
-    whole = wanted >= size
+    memory, whole, some = batch.memory, wanted >= size, wanted > 0
     if whole.all():
-        return batch.memory.load(batch, "global", addresses, size, threads)
+        return memory.load(batch, "global", addresses, size, threads)
     values = np.zeros(len(threads), ITEMS[size])
+    if not some.any():
+        return values
+    if (crooked := some & (addresses % size != 0)).any():
+        message = f"copy of {size} bytes from an address that is no multiple of {size}"
+        batch.fault("misaligned", message, "read", threads[crooked])
     if whole.any():
-        values[whole] = batch.memory.load(batch, "global", addresses[whole], size, threads[whole])
-    if (crooked := (wanted > 0) & (addresses % size != 0)).any():
-        batch.fault(
-            "misaligned",
-            f"copy of {size} bytes from an address that is no multiple of {size}",
-            "read",
-            threads[crooked],
-        )
+        values[whole] = memory.load(batch, "global", addresses[whole], size, threads[whole], counted=False)
     for byte in range(int(wanted[~whole].max())):
-        some = ~whole & (wanted > byte)
-        values.view(np.uint8)[byte::size][some] = batch.memory.load(
-            batch, "global", addresses[some] + byte, 1, threads[some]
-        )
+        part = ~whole & (wanted > byte)
+        loaded = memory.load(batch, "global", addresses[part] + byte, 1, threads[part], counted=False)
+        values.view(np.uint8)[byte::size][part] = loaded
+    if batch.context.counters:  # to the hardware this is one request, however few bytes each lane keeps
+        for access in memory.locate(batch, "global", addresses[some], 1, threads[some], "read"):
+            batch.count(replace(access, size=size), "load")
     return values
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpukit.dtypes import Array
-from gpukit.sim.decode import NUMPY, Decoder, Step, form, halfwise
+from gpukit.sim.decode import NUMPY, RAW, Decoder, Step, form, halfwise
 from gpukit.sim.instructions.load_store import SCOPES, publish
 from gpukit.sim.rounding import flush
 from gpukit.sim.threads import Threads
@@ -30,6 +30,16 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "cas": lambda old, expected, new: np.where(old == expected, new, old),
 }
 _COMMON = f"global shared shared::cta relaxed acquire release acq_rel {SCOPES} L2::cache_hint"
+
+
+def _flushing_add(old: Array, value: Array) -> Array:
+    """The f32 add of global memory, though not that of shared memory, has no subnormals."""
+    return flush(flush(old) + flush(value))
+
+
+def _may_be_subnormal(*terms: Array) -> bool:
+    """Terms of 2^-103 and more are multiples of the smallest normal f32, and so are their sums."""
+    return any(((term != 0) & (np.abs(term) < 2.0**-103)).any() for term in terms)
 
 
 def _apply(operation: Callable[..., Array], cells: Array, index: Array, operands: list[Array]) -> Array:
@@ -63,7 +73,7 @@ def atomic(ins: Decoder) -> Step:
     space, address = ins.address(operands[returns], ins.space())
     readers = [ins.source(operand, ins.type) for operand in operands[returns + 1 :][:arity]]
     write = ins.dest(operands[0] if returns else "_", ins.type)
-    ins.stores = space, dtype.itemsize
+    raw, ins.stores = RAW[ins.bits], (space, dtype.itemsize)
 
     def step(batch: "Batch", threads: Threads) -> None:
         if ins.has("release") or ins.has("acq_rel"):
@@ -72,15 +82,16 @@ def atomic(ins: Decoder) -> Step:
         found = np.empty(threads.count, dtype)
         for access in batch.memory.locate(batch, space, addresses, dtype.itemsize, threads.index, "atomic", True):
             batch.memory.note_atomic(batch, access)
-            cells, chosen = (
-                access.region.items(access.size).view(dtype),
-                [value[access.chosen] for value in values],
-            )
-            if ins.type == "f32" and access.region.space == "global":  # the ISA has these flush subnormals
-                cells[access.index], chosen = flush(cells[access.index]), [flush(chosen[0])]
-            found[access.chosen] = _apply(operation, cells, access.index, chosen)
-        # These are how locks and flags are polled; adding zero is a common way to read one.
-        batch.scheduler.polled |= returns and (name in ("cas", "exch") or not values[0].any())
+            cells, index = access.region.items(access.size).view(dtype), access.index
+            chosen, update = [value[access.chosen] for value in values], operation
+            before = cells[index]
+            if ins.type == "f32" and access.region.space == "global" and _may_be_subnormal(before, chosen[0]):
+                update = _flushing_add
+            found[access.chosen] = _apply(update, cells, index, chosen)
+            unchanged = cells[index].view(raw) == before.view(raw)
+            batch.memory.changes += not unchanged.all()
+            # This is how locks and flags are polled.
+            batch.scheduler.polled |= returns and (name in ("cas", "exch") or bool(unchanged.any()))
         write(batch.registers, threads.spread(found), threads)
 
     return step

@@ -17,6 +17,7 @@ from gpukit.targets import WARP
 if TYPE_CHECKING:
     from gpukit.sim.batch import Batch
 
+_BARRIERS = 16
 # The result, from the number of true votes and the number of votes.
 _REDUCTIONS: dict[str, Callable[[Array, Array], Array]] = {
     "popc": lambda ayes, votes: ayes.astype(np.uint32),
@@ -91,6 +92,11 @@ def block_barrier(ins: Decoder) -> Step:
         read_vote = ins.source(ins.instruction.operands[-1], "pred")
         reduce = _REDUCTIONS[ins.choice(("popc",) if ins.type == "u32" else ("and", "or"))]
         result = ins.dest(ins.instruction.operands[0], ins.type), reduce
+    if isinstance(operands[0], int) and not 0 <= operands[0] < _BARRIERS:
+        ins.fail(f"a block has barriers 0 to {_BARRIERS - 1}")
+    if len(operands) == 2 and isinstance(operands[1], int) and (operands[1] <= 0 or operands[1] % WARP):
+        ins.fail(f"the thread count must be a positive multiple of {WARP}")
+    ins.syncs_part_of_block = len(operands) == 2
     plain = mode == "sync" and len(operands) == 1
 
     def step(batch: "Batch", threads: Threads) -> None:
@@ -98,8 +104,9 @@ def block_barrier(ins: Decoder) -> Step:
         if plain and len(numbers) == 1 and _whole_blocks(batch, threads):
             return
         for number in np.unique(threads.pick(numbers)).tolist():
-            if number > 15:
-                batch.fault("out-of-bounds", f"barrier {number} of 16", "wait", threads.where(numbers == number).index)
+            if number >= _BARRIERS:
+                users = threads.where(numbers == number)
+                batch.fault("out-of-bounds", f"barrier {number} of {_BARRIERS}", "wait", users.index)
             barrier = barriers.get(number) or barriers.setdefault(number, _Barrier(batch))
             if mode == "red":
                 np.copyto(barrier.votes, read_vote(batch.registers), where=threads.mask)
@@ -146,4 +153,12 @@ class _WarpBarrier:
 @form("bar.warp.sync", flow=True)
 def warp_barrier(ins: Decoder) -> Step:
     members = ins.source(ins.operands(1)[0], "u32")
-    return lambda batch, threads: batch.state(_WarpBarrier).arrive(threads, members)
+
+    def step(batch: "Batch", threads: Threads) -> None:
+        if threads.everyone:
+            batch.clocks.sync_lanes(batch.warps_of(threads))
+            batch.scheduler.resume(batch.pc + 1, threads.mask)
+        else:
+            batch.state(_WarpBarrier).arrive(threads, members)
+
+    return step

@@ -55,6 +55,8 @@ def _outcomes(ins: Decoder, both: bool) -> tuple[Callable[..., list[Array]], lis
 
 @form("setp", _COMPARED, _OPTIONS)
 def set_predicate(ins: Decoder) -> Step:
+    if len(ins.modifiers) == 1 and isinstance(ins.operands(3)[0], str) and not ins.type.endswith("x2"):
+        return ins.compute(_TESTS[ins.choice(_TESTS)], "pred", [ins.type] * 2)
     outcomes, types = _outcomes(ins, both=not isinstance(ins.operands(3, 4)[0], str))
     target, *sources = ins.operands(1 + len(types))
     readers = [ins.source(operand, name) for operand, name in zip(sources, types, strict=True)]
@@ -74,6 +76,8 @@ def set_value(ins: Decoder) -> Step:
     result, packed = ins.types[0], ins.type.endswith("x2")
     if result.endswith("x2") and not packed:
         ins.fail("a packed result needs packed operands")
+    if packed and result not in (ins.type, "u32", "s32"):
+        ins.fail("packed operands need a packed or 32-bit integer result")
     element = result.removesuffix("x2") if "f" in result else "u16" if packed else result
     true = np.ones(1, NUMPY[element]) if "f" in element else ~np.zeros(1, NUMPY[element])
 

@@ -1,6 +1,7 @@
 """Floating-point arithmetic
 
-Approximate instructions return the correctly rounded value, or within an ulp of it.
+Approximate instructions return a value within a few ulps of the exact one, and not the bits that a GPU
+gives. A NaN result is some NaN.
 """
 
 import functools
@@ -52,6 +53,20 @@ _CLASSES: dict[str, _Function] = {
 _AFTERWARDS = {"ftz": rounding.flush, "sat": rounding.saturate, "relu": rounding.rectify}
 
 
+def _fast_quotient(a: Array, b: Array) -> Array:
+    """`div.approx` multiplies by a reciprocal, which is zero for the largest divisors."""
+    return np.where(np.abs(b) > 2.0**126, a * np.copysign(np.float32(0), b), a / b)
+
+
+def _on_upper_word(function: _Function) -> _Function:
+    """The `.approx.ftz.f64` instructions read and write only the upper 32 bits."""
+
+    def upper(values: Array) -> Array:
+        return (values.view(np.uint64) & 0xFFFF_FFFF_0000_0000).view(np.float64)
+
+    return lambda *operands: upper(function(*map(upper, operands)))
+
+
 def _with_modifiers(ins: Decoder, function: _Function, arity: int) -> Step:
     afterwards = [change for name, change in _AFTERWARDS.items() if ins.has(name)]
     flushes = ins.has("ftz")
@@ -84,6 +99,10 @@ def arithmetic(ins: Decoder) -> Step:
         result, mirrored = directed(first, *others), -native(-first, *others[:-1], -others[-1])
         return np.where((result == 0) & (mirrored == 0), mirrored, result)
 
+    if ins.has("approx") and name == "div":
+        return _with_modifiers(ins, _fast_quotient, 2)
+    if ins.has("approx") and ins.type == "f64":
+        return _with_modifiers(ins, _on_upper_word(native), arity)
     if mode == "rm" and name in ("add", "sub", "fma"):
         return _with_modifiers(ins, downward_sum, arity)
     return _with_modifiers(ins, native if mode == "rn" and dtype.itemsize > 2 else directed, arity)
@@ -94,6 +113,8 @@ def arithmetic(ins: Decoder) -> Step:
 @form("ex2 lg2 sin cos tanh", "f32", "approx ftz")
 def approximate(ins: Decoder) -> Step:
     function = _APPROXIMATE[ins.name]
+    if ins.type == "f64" and ins.has("ftz"):
+        function = _on_upper_word(function)
     return _with_modifiers(
         ins, lambda a: function(a.astype(np.float32) if a.itemsize == 2 else a).astype(a.dtype, copy=False), 1
     )

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from gpukit.dtypes import Array
-from gpukit.sim.decode import RAW, Decoder, Step, form
+from gpukit.sim.decode import NUMPY, RAW, Decoder, Step, form
 
 _BITS = "b16 b32 b64"
 _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
@@ -66,6 +66,9 @@ def truth_table(ins: Decoder) -> Step:
 @form("shl", _BITS)
 def shift(ins: Decoder) -> Step:
     operation = np.left_shift if ins.name == "shl" else np.right_shift
+    if isinstance(constant := ins.operands(3)[2], int):
+        count = np.array([min(constant % 2**32, ins.bits)], NUMPY[ins.type])
+        return ins.compute(lambda a, _: operation(a, count), ins.type, [ins.type, "u32"])
     return ins.compute(lambda a, amount: operation(a, _count(amount, a)), ins.type, [ins.type, "u32"])
 
 
@@ -75,7 +78,8 @@ def funnel_shift(ins: Decoder) -> Step:
 
     def funnel(low: Array, high: Array, amount: Array) -> Array:
         amount = np.minimum(amount, 32) if clamps else amount & 31
-        return high << amount | low >> 32 - amount if left else high << 32 - amount | low >> amount
+        word: Array = high << amount | low >> 32 - amount if left else high << 32 - amount | low >> amount
+        return word
 
     return ins.uniform(funnel, 3)
 

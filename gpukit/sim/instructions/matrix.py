@@ -58,11 +58,14 @@ class _Fragments:
         if key not in self.known:
             if len(self.known) >= _CACHED_FRAGMENTS:
                 del self.known[next(iter(self.known))]
-            down, raw = rows // 8, registers[0].dtype
-            words = np.empty((self.batch.size // WARP, down, 8, len(registers) // down, 4), raw)
+            # Four lanes' words move as one item, which is many times faster.
+            down, quad = rows // 8, np.dtype(f"V{4 * registers[0].itemsize}")
+            quads = np.empty((self.batch.size // WARP, down, 8, len(registers) // down), quad)
             for at, register in enumerate(registers):
-                words[:, at % down, :, at // down] = self.batch.full(register).view(raw).reshape(-1, 8, 4)
-            self.known[key] = registers, _elements(words.reshape(len(words), rows, -1), type_name)
+                quads[:, at % down, :, at // down] = (
+                    np.ascontiguousarray(self.batch.full(register)).view(quad).reshape(-1, 8)
+                )
+            self.known[key] = registers, _elements(quads.reshape(len(quads), rows, -1), type_name)
         return self.known[key][1]
 
 
@@ -112,10 +115,9 @@ def multiply_accumulate(ins: Decoder) -> Step:
     _whole_warps(ins)
 
     def add(product: Array, old: Array) -> Array:
-        old = old if len(old) == 1 else old.reshape(-1, WARP)
         if result != "s32":
-            return (product + old).ravel().astype(old.dtype, copy=False)
-        total = (product.astype(np.int64) + old).ravel()
+            return (product + old).astype(old.dtype, copy=False)
+        total = product.astype(np.int64) + old
         return (total.clip(-(2**31), 2**31 - 1) if ins.has("satfinite") else total).astype(np.int32)
 
     def step(batch: "Batch", threads: Threads) -> None:
@@ -123,11 +125,12 @@ def multiply_accumulate(ins: Decoder) -> Step:
         registers, fragments = batch.registers, batch.state(_Fragments)
         a = fragments.matrix([registers[slot] for slot in a_slots], a_type, m)
         b = fragments.matrix([registers[slot] for slot in b_slots], b_type, n)
-        product = (a @ b.transpose(0, 2, 1)).reshape(len(a), m // 8, WARP, 2)
+        tiles = (a @ b.transpose(0, 2, 1)).reshape(len(a), m // 8, -1).transpose(1, 0, 2)
+        product = np.ascontiguousarray(tiles).reshape(m // 8, -1, 2)  # [tile, thread, column]
         old = [read(registers) for read in addends]
         if result == "f16":
             old = [half for word in old for half in split_halves(word, NUMPY["f16"])]
-        new = [add(product[:, at // 2, :, at % 2], value) for at, value in enumerate(old)]
+        new = [add(product[at // 2, :, at % 2], value) for at, value in enumerate(old)]
         for write, value in zip(
             writers, map(join_halves, new[::2], new[1::2]) if result == "f16" else new, strict=True
         ):

@@ -38,9 +38,10 @@ class _Mbarrier:
 
     def advance(self) -> None:
         """Threads that arrive in one step may complete several phases."""
-        while (done := self.valid & (self.pending <= 0) & (self.bytes == 0) & (self.expected > 0)).any():
-            self.phase += done
-            self.pending += done * self.expected
+        if (done := self.valid & (self.pending <= 0) & (self.bytes == 0) & (self.expected > 0)).any():
+            phases = done * (1 + -self.pending // np.maximum(self.expected, 1))
+            self.phase += phases
+            self.pending += phases * self.expected
             self.released[done] = self.gathered[done]
             self.batch.state(_Mbarriers).wake()
 
@@ -111,6 +112,7 @@ def arrive(ins: Decoder) -> Step:
         ins.source(amount[0] if ins.has("expect_tx") else 0, "u32"),
     )
     write = ins.dest(target, "b64")
+    ins.syncs_part_of_block = True
 
     def step(batch: "Batch", threads: Threads) -> None:
         for mbarrier, users in batch.state(_Mbarriers).at(space, address(batch.registers), threads):

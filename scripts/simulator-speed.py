@@ -1,0 +1,89 @@
+#!/usr/bin/env python3
+"""Measures the simulator on two kernels of the corpus, scaled up, with the sanitizer on.
+
+    python scripts/simulator-speed.py [--scale N]
+
+Times are process time, the best of several runs, with parsing and linking included. `--scale` multiplies
+the rows, and so the work. The exit status is 1 if a rate misses its target.
+"""
+
+import argparse
+import functools
+import sys
+import time
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+from gpukit.backends.simulator import Simulator  # noqa: E402
+from gpukit.dtypes import UNSIGNED  # noqa: E402
+from gpukit.plan import AddressOf, Buffer, Entry, Launch, Parameter, Plan  # noqa: E402
+from gpukit.ptx.parser import parse_module  # noqa: E402
+from gpukit.sim.program import link  # noqa: E402
+
+RUNS = 3
+Case = tuple[Launch, dict[str, Buffer], Callable[[int], float]]  # the last gives the work from the instructions
+
+
+def corpus_entry(case: str) -> Entry:
+    ptx = (ROOT / "tests/corpus/cases" / case / "kernel.ptx").read_text()
+    [function] = parse_module(ptx).entries.values()
+    return Entry(function.name, ptx, tuple(Parameter(p.name, UNSIGNED[p.size]) for p in function.parameters))
+
+
+def transpose(scale: int) -> Case:
+    rows, cols = 1024 * scale, 512
+    buffers = {"x": Buffer(np.ones((rows, cols), "f4")), "y": Buffer(np.ones((cols, rows), "f4"), defined=False)}
+    arguments = *map(AddressOf, buffers), rows, cols
+    launch = Launch(corpus_entry("core-transpose"), (cols // 32, rows // 32, 1), (32, 8, 1), arguments)
+    return launch, buffers, lambda instructions: instructions / 1e6
+
+
+def matmul(scale: int) -> Case:
+    m, n, k = 1024 * scale, 1024, 1024
+    a, b = (np.random.default_rng(0).standard_normal(shape).astype("f2") for shape in ((m, k), (k, n)))
+    buffers = {"a": Buffer(a), "b": Buffer(b), "c": Buffer(np.ones((m, n), "f4"), defined=False)}
+    arguments = *map(AddressOf, buffers), m, n, k, 0, 0
+    launch = Launch(corpus_entry("mma-f16-row-row"), (m // 64, n // 64, 1), (128, 1, 1), arguments, 16384)
+    return launch, buffers, lambda instructions: 2 * m * n * k / 1e9
+
+
+def timed(launch: Launch, buffers: dict[str, Buffer]) -> tuple[float, int]:
+    parse_module.cache_clear()
+    link.cache_clear()
+    start = time.process_time()
+    outcome = Simulator().run(Plan((launch,)), buffers)
+    seconds = time.process_time() - start
+    if outcome.findings:
+        sys.exit(f"{launch.entry.name}: {outcome.findings[0].message}")
+    return seconds, outcome.simulations[0].thread_instructions
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--scale", type=int, default=1)
+    scale, missed = parser.parse_args().scale, False
+    for case, unit, target in ((transpose, "M thread-instructions/s", 150), (matmul, "GFLOP/s", 2)):
+        launch, buffers, work = case(scale)
+        run = functools.partial(timed, launch, buffers)
+        seconds, instructions = min(run() for _ in range(RUNS))
+        tracemalloc.start()
+        run()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        rate, held = work(instructions) / seconds, sum(buffer.array.nbytes for buffer in buffers.values())
+        missed |= rate < target
+        print(
+            f"{case.__name__:<10} {seconds:6.3f} s  {rate:6.1f} {unit} (target {target}), "
+            f"peak {peak / 2**20:.0f} MB beside {held / 2**20:.0f} MB of buffers"
+        )
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
