@@ -1,0 +1,94 @@
+"""What every command prints with. Results go to stdout; notices and progress go to stderr."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from gpukit.backends.base import Progress
+from gpukit.findings import Finding
+
+SCHEMA = 1
+_QUIET_SECONDS = 1.0
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def print_json(fields: Mapping[str, Any]) -> None:
+    """JSON has no NaN or infinity, so they are printed as null."""
+    print(json.dumps(_plain({"schema": SCHEMA, **fields}), indent=2, allow_nan=False))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def notice(text: str) -> None:
+    """Left as one line, for grep and for editors that follow `file:line`."""
+    err.print(text, soft_wrap=True)
+
+
+@contextlib.contextmanager
+def progress(description: str) -> Iterator[Progress]:
+    """A bar with the time left: only on a terminal, and only for work that lasts."""
+    start = time.monotonic()
+    show: Progress | None = None
+    with contextlib.ExitStack() as stack:
+
+        def hear(share: float) -> None:
+            nonlocal show
+            if show is None and share < 1 and time.monotonic() - start >= _QUIET_SECONDS and err.is_terminal:
+                show = stack.enter_context(_bar(description))
+            if show is not None:
+                show(share)
+
+        yield hear
+
+
+@contextlib.contextmanager
+def _bar(description: str) -> Iterator[Progress]:
+    from rich import progress as bars  # slow to import, and most runs never need it
+
+    label = bars.TextColumn("{task.description}", markup=False)
+    columns = label, bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeRemainingColumn(), "left"
+    with bars.Progress(*columns, console=err, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(description, total=1)
+        yield lambda share: bar.update(task, completed=share)
+
+
+def print_findings(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        where = f" in {finding.kernel}" if finding.kernel else ""
+        repeats = f" ({finding.count} times)" if finding.count > 1 and finding.kind != "mismatch" else ""
+        print_indented(Text.assemble((finding.kind, "bold red"), where, repeats), 0)
+        print_indented(finding.message, 2)
+        for site in finding.sites:
+            print_indented(f"{site.action} by thread {list(site.thread)} of block {list(site.block)}", 2)
+            print_indented(f"PTX line {site.line}: {site.instruction}", 4)
+            if site.source:
+                print_indented(f"from {site.source}", 4)
+
+
+def print_indented(text: str | Text, indent: int) -> None:
+    """Wrapped to the terminal, with every line indented."""
+    for line in Text.assemble(text).wrap(out, max(out.width - indent, 20)):
+        line.rstrip()
+        out.print(Text.assemble(" " * indent, line), soft_wrap=True)
+
+
+def finding_fields(finding: Finding) -> dict[str, Any]:
+    return dataclasses.asdict(finding)

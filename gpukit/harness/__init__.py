@@ -1,0 +1,1 @@
+"""What surrounds a kernel: its files, its verification and its timing. Nothing here prints."""

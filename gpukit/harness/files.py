@@ -1,0 +1,156 @@
+"""Arrays and text on disk. A failure is one line that names the file, and a failed write damages nothing."""
+
+import contextlib
+import math
+import os
+import shutil
+import tempfile
+import tokenize
+from collections.abc import Iterator
+from io import BufferedReader
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from gpukit.dtypes import BF16, Array, DType, dtype_of
+from gpukit.errors import InputError, TooLargeError
+
+MAX_TEXT_BYTES = 64 * 2**20
+
+_VOID16 = np.dtype("V2")  # what np.save makes of bf16
+_HEADERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
+_OTHER_FORMATS = {
+    b"PK": "it is a zip archive (.npz or .pt); save one array with np.save",
+    b"\x80": "it is a pickle, which gpukit never loads; save the array with np.save",
+}
+
+
+def read_array(path: Path) -> Array:
+    """A .npy file's array, writable and in native byte order. It may be 2-byte void: see `as_dtype`."""
+    with _failing_to("read", path), path.open("rb") as file:
+        shape, fortran_order, dtype = _read_header(file)
+        size = math.prod(shape) * dtype.itemsize
+        if path.is_file() and (held := path.stat().st_size - file.tell()) < size:
+            raise ValueError(f"it is cut short: shape {list(shape)} takes {size} bytes, and it holds {held}")
+        try:
+            data = np.empty(size, np.uint8)
+        except MemoryError:
+            raise TooLargeError(f"cannot read {path}: its {size} bytes do not fit in memory") from None
+        if file.readinto(data.data) < size:
+            raise ValueError("it is cut short")
+        array = data.view(dtype).reshape(shape, order="F" if fortran_order else "C")
+        if not dtype.isnative:
+            array = array.byteswap(inplace=True).view(dtype.newbyteorder("="))
+        if dtype != _VOID16:
+            dtype_of(array)
+        return array
+
+
+def _read_header(file: BufferedReader) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    if not (start := file.peek(1)):
+        raise ValueError("it is empty")
+    if not start.startswith(np.lib.format.MAGIC_PREFIX):
+        causes = (cause for magic, cause in _OTHER_FORMATS.items() if start.startswith(magic))
+        raise ValueError(next(causes, "it is not a .npy file; save the array with np.save"))
+    try:
+        shape, fortran_order, dtype = _HEADERS[np.lib.format.read_magic(file)](file)
+    except (KeyError, ValueError, TypeError, SyntaxError, tokenize.TokenError):
+        raise ValueError("its header is damaged or cut short") from None
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects, which gpukit never loads; save an array of numbers")
+    if min(shape, default=0) < 0 or not dtype.itemsize:
+        raise ValueError("its header is damaged")
+    return shape, fortran_order, dtype
+
+
+def as_dtype(array: Array, dtype: DType, what: str) -> Array:
+    """Floats are converted. NumPy has no bf16, so 2-byte integers and voids are taken as its bits."""
+    if array.dtype == dtype.numpy:
+        return array
+    if dtype is BF16 and (array.dtype == _VOID16 or (array.dtype.kind in "iu" and array.itemsize == 2)):
+        return array.view(BF16.numpy)
+    if array.dtype == _VOID16:
+        raise InputError(f"{what} holds raw 2-byte values, which can be read as dtype bf16 but not as {dtype}")
+    if not (dtype.is_float and dtype_of(array).is_float):
+        raise InputError(f"{what} holds {dtype_of(array)}, not {dtype}; only one float type is converted to another")
+    with np.errstate(all="ignore"):
+        return array.astype(dtype.numpy)
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    with _failing_to("read", path), path.open(encoding="utf-8-sig") as file:
+        if len(text := file.read(limit + 1)) > limit:
+            amount = f"{limit >> 20} MB" if limit >> 20 else f"{limit >> 10} KB"
+            raise ValueError(f"it is larger than the limit of {amount}")
+        return text
+
+
+def write_array(path: Path, array: Array) -> None:
+    with _writing(path) as file:
+        # Given a real file, NumPy seeks in it, which a pipe refuses, and drops the cause of a failed write.
+        np.save(SimpleNamespace(write=file.write), array, allow_pickle=False)
+
+
+def write_text(path: Path, text: str) -> None:
+    with _writing(path) as file:
+        file.write(text.encode())
+
+
+def check_writable(path: Path) -> None:
+    """Refuse now what a write would refuse after the work."""
+    with _failing_to("write", path):
+        if _is_stdout(path):
+            return
+        if path.is_dir():
+            raise ValueError("it is a folder")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise ValueError("permission denied")
+        if not _is_stream(path):
+            folder = Path(os.path.realpath(path)).parent
+            if not folder.is_dir():
+                raise ValueError(f"there is no folder {folder}")
+            tempfile.TemporaryFile(dir=folder).close()
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[BinaryIO]:
+    check_writable(path)
+    with _failing_to("write", path):
+        if (is_stdout := _is_stdout(path)) or _is_stream(path):
+            with open(os.dup(1) if is_stdout else path, "wb") as file:
+                yield file
+            return
+        target = Path(os.path.realpath(path))  # so that a symlink stays one
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".gpukit-") as folder:
+            draft = Path(folder, target.name)
+            with draft.open("wb") as file:
+                yield file
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+
+
+def _is_stream(path: Path) -> bool:
+    return path.exists() and not path.is_file()
+
+
+def _is_stdout(path: Path) -> bool:
+    """The shell may have pointed it at a file, which must be continued and not replaced."""
+    try:
+        return os.path.samestat(path.stat(), os.fstat(1))
+    except OSError:
+        return False
+
+
+@contextlib.contextmanager
+def _failing_to(verb: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError:
+        raise InputError(f"cannot {verb} {path}: it is not UTF-8 text") from None
+    except OSError as error:
+        raise InputError(f"cannot {verb} {path}: {(error.strerror or str(error)).lower()}") from None
+    except ValueError as error:
+        raise InputError(f"cannot {verb} {path}: {error}") from None
