@@ -1,12 +1,18 @@
-"""Fixtures for every test: NVIDIA's tools, and a compile cache that is not the user's."""
+"""Fixtures for every test: NVIDIA's tools, a stand-in for its driver, and a compile cache that is not the user's."""
 
+import importlib.util
+import inspect
 import os
 import shutil
+import sys
 from pathlib import Path
+from types import MappingProxyType
 
 import pytest
 
 from gpukit.backends.ptxas import find_ptxas
+from tests.standin.build import build
+from tests.standin.isolation import run_isolated
 
 
 def require(found, reason):
@@ -32,3 +38,30 @@ def ptxas():
 @pytest.fixture(scope="session")
 def nvcc():
     return Path(require(shutil.which("nvcc"), "nvcc is not on PATH; install a CUDA toolkit"))
+
+
+@pytest.fixture(scope="session")
+def standin_env(nvcc, ptxas, tmp_path_factory):
+    """The environment of a subprocess that sees one GPU: the stand-in. `cc main.c -lcuda` works in it too."""
+    require(sys.platform == "linux" and shutil.which("cc"), "the stand-in driver needs Linux and a C compiler")
+    require(importlib.util.find_spec("pycuda"), "pycuda is not installed; see docs/gpu.md")
+    return MappingProxyType({**os.environ, **build(tmp_path_factory.mktemp("standin"), nvcc, ptxas)})
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "standin(**settings): run in a new process, on the stand-in driver")
+
+
+@pytest.fixture(autouse=True)
+def standin_if_marked(request):
+    return request.getfixturevalue("standin_env") if request.node.get_closest_marker("standin") else None
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """`@pytest.mark.standin(sm=90)` sets STANDIN_SM, and the nearest mark wins. The test's arguments are pickled."""
+    if not (marks := list(pyfuncitem.iter_markers("standin"))):
+        return None
+    settings = {f"STANDIN_{key.upper()}": str(value) for mark in reversed(marks) for key, value in mark.kwargs.items()}
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    run_isolated(pyfuncitem.obj, arguments, {**pyfuncitem.funcargs["standin_if_marked"], **settings})
+    return True

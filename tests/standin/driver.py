@@ -1,0 +1,417 @@
+"""A stand-in for NVIDIA's driver, whose launches run on the simulator. docs/gpu.md lists its settings.
+
+Each `cu` method is the call of that name, and gets every argument as an unsigned integer. Work is done at once,
+but faults and events only show once the host has waited, as they may on a GPU.
+"""
+
+import collections
+import ctypes
+import functools
+import itertools
+import math
+import os
+import re
+import sys
+import threading
+import traceback
+from ctypes import c_float, c_int, c_uint64
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpukit.errors import InputError, UnsupportedError
+from gpukit.sim.launch import Options, simulate
+from gpukit.sim.memory import GlobalMemory
+from gpukit.sim.regions import Region
+from gpukit.sim.threads import Geometry
+from gpukit.targets import MAX_BLOCK_THREADS, MAX_GRID, STATIC_SHARED_BYTES, target_for_device
+from tests.standin import images
+from tests.standin.status import Refusal, Status, demand
+
+# Events read a made-up clock, which only work moves, so a test knows what a timing must come to.
+LAUNCH_US = 10.0
+BYTES_PER_US = 1000.0
+L2_BYTES = 2**16
+
+_BEFORE_INIT = {"cuInit", "cuDriverGetVersion", "cuGetErrorString", "cuGetErrorName"}
+_NEED_CONTEXT = ("cuMem", "cuModule", "cuFunc", "cuLaunch", "cuStream", "cuEvent", "cuCtxSynchronize", "cuCtxGetDevice")
+_FAULTS = {
+    "out-of-bounds": Status.ILLEGAL_ADDRESS,
+    "misaligned": Status.MISALIGNED_ADDRESS,
+    "deadlock": Status.LAUNCH_TIMEOUT,
+    "trap": Status.LAUNCH_FAILED,
+}
+_CONTEXT = 0xC0DA
+_DEFAULT_STREAMS = (0, 1, 2)
+_JIT_ERROR_LOG, _JIT_ERROR_LOG_BYTES = 5, 6
+_MAX_DYNAMIC_SHARED = 8
+
+
+def unversioned(name):
+    return re.sub(r"_v\d$", "", name)
+
+
+def _store(address, value, kind=c_uint64):
+    demand(address, Status.INVALID_VALUE)
+    kind.from_address(address).value = value
+
+
+def _host_array(address, count, kind=ctypes.c_uint8):
+    demand(address or not count, Status.INVALID_VALUE)
+    return np.ctypeslib.as_array((kind * count).from_address(address))
+
+
+def _store_text(address, size, text):
+    data = text.encode()[: size - 1] + b"\0"
+    ctypes.memmove(address, data, len(data))
+
+
+@functools.cache
+def _lasting(text):
+    return ctypes.create_string_buffer(text.encode())
+
+
+def _status_name(status):
+    return Status(status).name if status in list(Status) else f"NUMBER_{status}"
+
+
+class Stream:
+    """All streams are one queue."""
+
+
+@dataclass
+class Event:
+    time_us: float | None = None
+    waits: int = -1  # how often the host had waited when this was recorded
+
+
+class Driver:
+    def __init__(self, settings):
+        self.sm = int(settings.get("STANDIN_SM", 80))
+        self.memory_bytes = int(settings.get("STANDIN_MEMORY", 2**30))
+        self.devices = int(settings.get("STANDIN_DEVICES", 1))
+        self.version = int(settings.get("STANDIN_DRIVER_VERSION", 13000))
+        self.failures = {call: int(n) for call, n in re.findall(r"(\w+)=(\d+)", settings.get("STANDIN_FAIL", ""))}
+        self.calls = collections.Counter()
+        self.memory, self.objects = GlobalMemory(), {}
+        self.stacks = collections.defaultdict(list)  # of contexts, by thread
+        self.initialized, self.retained = False, 0
+        self.pending_fault = self.fault = Status.SUCCESS
+        self.clock_us, self.waits = 0.0, 0
+        self._numbers, self._lock = itertools.count(1), threading.RLock()
+
+    def call(self, name, arguments):
+        with self._lock:
+            self.calls[name] += 1
+            try:
+                demand(name not in self.failures, self.failures.get(name))
+                demand(self.initialized or name in _BEFORE_INIT, Status.NOT_INITIALIZED)
+                if name.startswith(_NEED_CONTEXT):
+                    demand(self.stack and self.retained, Status.INVALID_CONTEXT)
+                    demand(not self.fault, self.fault)
+                getattr(self, name)(*arguments)
+            except Refusal as refusal:
+                return refusal.status
+            except UnsupportedError as error:
+                print(f"stand-in driver: {error}", file=sys.stderr)
+                return Status.NOT_SUPPORTED
+            except BaseException:  # ctypes would return garbage
+                traceback.print_exc()
+                return Status.UNKNOWN
+            return Status.SUCCESS
+
+    @property
+    def stack(self):
+        return self.stacks[threading.get_ident()]
+
+    @property
+    def free_bytes(self):
+        return self.memory_bytes - sum(region.size for region in self.memory.regions)
+
+    @property
+    def shared_limit(self):
+        return target_for_device(max(self.sm, 75)).block_shared_bytes
+
+    def _create(self, out, thing):
+        handle = next(self._numbers) << 8
+        _store(out, handle)
+        self.objects[handle] = thing
+
+    def _find(self, handle, kind):
+        demand(isinstance(self.objects.get(handle), kind), Status.INVALID_HANDLE)
+        return self.objects[handle]
+
+    def _destroy(self, handle, kind):
+        self._find(handle, kind)
+        del self.objects[handle]
+
+    def _check_device(self, device):
+        demand(device == 0, Status.INVALID_DEVICE)
+
+    def _check_stream(self, stream):
+        if stream not in _DEFAULT_STREAMS:
+            self._find(stream, Stream)
+
+    def _wait(self):
+        self.waits += 1
+        self.fault = self.pending_fault
+        demand(not self.fault, self.fault)
+
+    def _bytes(self, address, size):
+        region = self.memory.nearest(address)
+        demand(region and 0 <= address - region.base <= region.size - size, Status.INVALID_VALUE)
+        return region.data[address - region.base :][:size]
+
+    def _move(self, destination, source, stream=0):
+        self._check_stream(stream)
+        destination[:] = source
+        self.clock_us += destination.size / BYTES_PER_US
+
+    # The driver and its device
+
+    def cuInit(self, flags):
+        demand(flags == 0, Status.INVALID_VALUE)
+        demand(self.devices, Status.NO_DEVICE)
+        self.initialized = True
+
+    def cuDriverGetVersion(self, out):
+        _store(out, self.version, c_int)
+
+    def cuGetErrorName(self, status, out):
+        _store(out, ctypes.addressof(_lasting(f"CUDA_ERROR_{_status_name(status)}" if status else "CUDA_SUCCESS")))
+
+    def cuGetErrorString(self, status, out):
+        _store(out, ctypes.addressof(_lasting(_status_name(status).lower().replace("_", " "))))
+
+    def cuDeviceGetCount(self, out):
+        _store(out, 1, c_int)
+
+    def cuDeviceGet(self, out, ordinal):
+        self._check_device(ordinal)
+        _store(out, ordinal, c_int)
+
+    def cuDeviceGetName(self, out, size, device):
+        self._check_device(device)
+        _store_text(out, size, "Stand-in GPU")
+
+    def cuDeviceTotalMem(self, out, device):
+        self._check_device(device)
+        _store(out, self.memory_bytes)
+
+    def cuDeviceGetAttribute(self, out, attribute, device):
+        self._check_device(device)
+        major, minor = divmod(self.sm, 10)
+        values = {1: MAX_BLOCK_THREADS, 8: STATIC_SHARED_BYTES, 10: 32, 16: 4}  # 10: warp size; 16: SMs
+        values |= {38: L2_BYTES, 75: major, 76: minor, 97: self.shared_limit}
+        demand(attribute in values, Status.NOT_SUPPORTED)
+        _store(out, values[attribute], c_int)
+
+    # Contexts. There is only the primary one.
+
+    def cuDevicePrimaryCtxRetain(self, out, device):
+        self._check_device(device)
+        _store(out, _CONTEXT)
+        self.retained += 1
+
+    def cuDevicePrimaryCtxRelease(self, device):
+        self._check_device(device)
+        demand(self.retained, Status.INVALID_CONTEXT)
+        self.retained -= 1
+        if not self.retained:
+            self.memory, self.objects = GlobalMemory(), {}
+
+    def cuCtxCreate(self, out, *arguments):
+        self.cuDevicePrimaryCtxRetain(out, device=arguments[-1])
+        self.cuCtxPushCurrent(_CONTEXT)
+
+    def cuCtxDestroy(self, context):
+        demand(context == _CONTEXT, Status.INVALID_CONTEXT)
+        self.cuDevicePrimaryCtxRelease(0)
+        del self.stack[-1:]
+
+    cuCtxDetach = cuCtxDestroy
+
+    def cuCtxPushCurrent(self, context):
+        demand(context == _CONTEXT and self.retained, Status.INVALID_CONTEXT)
+        self.stack.append(context)
+
+    def cuCtxPopCurrent(self, out):
+        demand(self.stack, Status.INVALID_CONTEXT)
+        context = self.stack.pop()
+        if out:
+            _store(out, context)
+
+    def cuCtxSetCurrent(self, context):
+        demand(context == 0 or (context == _CONTEXT and self.retained), Status.INVALID_CONTEXT)
+        self.stack[-1:] = [context] if context else []
+
+    def cuCtxGetCurrent(self, out):
+        _store(out, self.stack[-1] if self.stack else 0)
+
+    def cuCtxGetDevice(self, out):
+        _store(out, 0, c_int)
+
+    def cuCtxSynchronize(self):
+        self._wait()
+
+    # Memory
+
+    def cuMemGetInfo(self, free, total):
+        _store(free, self.free_bytes)
+        _store(total, self.memory_bytes)
+
+    def cuMemAlloc(self, out, size):
+        demand(size, Status.INVALID_VALUE)
+        demand(size <= self.free_bytes, Status.OUT_OF_MEMORY)
+        base = (next(self._numbers) << 36) + 256  # far from the others, and no more aligned than CUDA promises
+        _store(out, base)
+        self.memory.add(Region(hex(base), "global", base, size, np.full(size, 0xCD, np.uint8)))
+
+    def cuMemFree(self, address):
+        self._wait()
+        if address:
+            region = self.memory.nearest(address)
+            demand(region and region.base == address, Status.INVALID_VALUE)
+            self.memory.remove(region)
+
+    def cuMemcpyHtoD(self, destination, source, size):
+        self._wait()
+        self.cuMemcpyHtoDAsync(destination, source, size, 0)
+
+    def cuMemcpyHtoDAsync(self, destination, source, size, stream):
+        self._move(self._bytes(destination, size), _host_array(source, size), stream)
+
+    def cuMemcpyDtoH(self, destination, source, size):
+        self._wait()
+        self.cuMemcpyDtoHAsync(destination, source, size, 0)
+
+    def cuMemcpyDtoHAsync(self, destination, source, size, stream):
+        self._move(_host_array(destination, size), self._bytes(source, size), stream)
+
+    def cuMemcpyDtoD(self, destination, source, size):
+        self.cuMemcpyDtoDAsync(destination, source, size, 0)
+
+    def cuMemcpyDtoDAsync(self, destination, source, size, stream):
+        self._move(self._bytes(destination, size), self._bytes(source, size), stream)
+
+    def cuMemsetD8(self, address, byte, size):
+        self.cuMemsetD8Async(address, byte, size, 0)
+
+    def cuMemsetD8Async(self, address, byte, size, stream):
+        self._move(self._bytes(address, size), byte, stream)
+
+    # Modules and launches
+
+    def cuModuleLoad(self, out, path):
+        name = ctypes.string_at(path)
+        demand(os.path.isfile(name), Status.FILE_NOT_FOUND)
+        with open(name, "rb") as file:
+            image = ctypes.create_string_buffer(file.read())
+        self.cuModuleLoadData(out, ctypes.addressof(image))
+
+    def cuModuleLoadData(self, out, image):
+        demand(image, Status.INVALID_VALUE)
+        self._create(out, images.load(image, self.sm, self.version))
+
+    def cuModuleLoadDataEx(self, out, image, count, keys, values):
+        keys, values = _host_array(keys, count, c_int).tolist(), _host_array(values, count, c_uint64).tolist()
+        options = dict(zip(keys, values, strict=True))
+        try:
+            self.cuModuleLoadData(out, image)
+        except Refusal as refusal:
+            if _JIT_ERROR_LOG in options:
+                _store_text(options[_JIT_ERROR_LOG], options[_JIT_ERROR_LOG_BYTES], refusal.log)
+            raise
+
+    def cuModuleUnload(self, handle):
+        module = self._find(handle, images.Module)
+        self.objects = {
+            key: thing for key, thing in self.objects.items() if getattr(thing, "module", thing) is not module
+        }
+
+    def cuModuleGetFunction(self, out, module, name):
+        self._create(out, images.Function(self._find(module, images.Module), ctypes.string_at(name).decode()))
+
+    def cuFuncSetAttribute(self, handle, attribute, value):
+        function = self._find(handle, images.Function)
+        demand(attribute == _MAX_DYNAMIC_SHARED, Status.NOT_SUPPORTED)
+        demand(function.static_shared + value <= self.shared_limit, Status.INVALID_VALUE)
+        function.dynamic_shared_limit = value
+
+    def cuLaunchKernel(self, handle, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, stream, values, extra):
+        function, grid, block = (
+            self._find(handle, images.Function),
+            (grid_x, grid_y, grid_z),
+            (block_x, block_y, block_z),
+        )
+        self._check_stream(stream)
+        demand(not extra, Status.NOT_SUPPORTED)
+        demand(all(1 <= extent <= most for extent, most in zip(grid, MAX_GRID, strict=True)), Status.INVALID_VALUE)
+        demand(1 <= math.prod(block) <= MAX_BLOCK_THREADS and block_z <= 64, Status.INVALID_VALUE)
+        demand(shared <= function.dynamic_shared_limit, Status.INVALID_VALUE)
+        sizes = [parameter.count for parameter in function.entry.parameters]
+        arguments = list(map(ctypes.string_at, _host_array(values, len(sizes), c_uint64).tolist(), sizes))
+        if self.pending_fault:
+            return
+        try:
+            run = simulate(
+                function.entry, Geometry(grid, block, shared), arguments, self.memory, Options(sanitize=False)
+            )
+        except InputError as error:  # a block that .reqntid or .maxntid rules out
+            raise Refusal(Status.INVALID_VALUE) from error
+        self.clock_us += LAUNCH_US
+        if not run.finished:
+            self.pending_fault = _FAULTS.get(run.findings[-1].kind, Status.LAUNCH_FAILED)
+
+    # Streams and events
+
+    def cuStreamCreate(self, out, flags):
+        self._create(out, Stream())
+
+    def cuStreamDestroy(self, stream):
+        self._destroy(stream, Stream)
+
+    def cuStreamSynchronize(self, stream):
+        self._check_stream(stream)
+        self._wait()
+
+    def cuEventCreate(self, out, flags):
+        self._create(out, Event())
+
+    def cuEventDestroy(self, event):
+        self._destroy(event, Event)
+
+    def cuEventRecord(self, handle, stream):
+        self._check_stream(stream)
+        event = self._find(handle, Event)
+        event.time_us, event.waits = self.clock_us, self.waits
+
+    def cuEventQuery(self, event):
+        demand(self._find(event, Event).waits < self.waits, Status.NOT_READY)
+
+    def cuEventSynchronize(self, event):
+        self._find(event, Event)
+        self._wait()
+
+    def cuEventElapsedTime(self, out, start, end):
+        times = [self._find(event, Event).time_us for event in (start, end)]
+        demand(None not in times, Status.INVALID_HANDLE)
+        self.cuEventQuery(start)
+        self.cuEventQuery(end)
+        _store(out, (times[1] - times[0]) / 1e3, c_float)
+
+
+@functools.cache
+def the_driver():
+    """The one that this process's libcuda calls. A test in the same process may look at its state."""
+    return Driver(os.environ)
+
+
+@ctypes.CFUNCTYPE(c_int, ctypes.c_char_p, c_int, ctypes.POINTER(c_uint64))
+def _handle(name, count, arguments):
+    return int(the_driver().call(unversioned(name.decode()), arguments[:count]))
+
+
+def attach(library):
+    the_driver()
+    ctypes.c_void_p.in_dll(ctypes.CDLL(library), "standin_handler").value = ctypes.cast(_handle, ctypes.c_void_p).value
