@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from rich.text import Text
 
 from gpukit.backends.base import Progress
 from gpukit.findings import Finding
+from gpukit.harness.mangling import plain_name
 
 SCHEMA = 1
 _QUIET_SECONDS = 1.0
@@ -70,17 +72,23 @@ def _bar(description: str) -> Iterator[Progress]:
         yield lambda share: bar.update(task, completed=share)
 
 
-def print_findings(findings: Iterable[Finding]) -> None:
+def print_findings(findings: Iterable[Finding], indent: int = 0) -> None:
     for finding in findings:
-        where = f" in {finding.kernel}" if finding.kernel else ""
-        repeats = f" ({finding.count} times)" if finding.count > 1 and finding.kind != "mismatch" else ""
-        print_indented(Text.assemble((finding.kind, "bold red"), where, repeats), 0)
-        print_indented(finding.message, 2)
+        folded = finding.count > 1 and finding.kind != "mismatch"
+        heading = Text.assemble(
+            (finding.kind, "bold red"),
+            f" in kernel {plain_name(finding.kernel)}" if finding.kernel else "",
+            f" at {plain_name(finding.buffer)}" if finding.buffer else "",
+            f", byte {finding.offset}" if finding.buffer and finding.offset is not None else "",
+            f" ({finding.count} times)" if folded else "",
+        )
+        print_indented(heading, indent)
+        print_indented(finding.message, indent + 2)
         for site in finding.sites:
-            print_indented(f"{site.action} by thread {list(site.thread)} of block {list(site.block)}", 2)
-            print_indented(f"PTX line {site.line}: {site.instruction}", 4)
+            print_indented(f"{site.action} by thread {list(site.thread)} of block {list(site.block)}", indent + 2)
+            print_indented(f"PTX line {site.line}: {site.instruction}", indent + 4)
             if site.source:
-                print_indented(f"from {site.source}", 4)
+                print_indented(f"from {site.source.removeprefix(os.getcwd() + os.sep)}", indent + 4)
 
 
 def print_indented(text: str | Text, indent: int) -> None:

@@ -14,12 +14,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from gpukit.dtypes import BF16, Array, DType, dtype_of
+from gpukit.dtypes import BF16, DTYPES, Array, DType, dtype_of
 from gpukit.errors import InputError, TooLargeError
 
 MAX_TEXT_BYTES = 64 * 2**20
 
+_DRAFTS = ".gpukit-"
 _VOID16 = np.dtype("V2")  # what np.save makes of bf16
+_READABLE = {_VOID16, *(dtype.numpy for dtype in DTYPES)}
 _HEADERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
 _OTHER_FORMATS = {
     b"PK": "it is a zip archive (.npz or .pt); save one array with np.save",
@@ -43,8 +45,8 @@ def read_array(path: Path) -> Array:
         array = data.view(dtype).reshape(shape, order="F" if fortran_order else "C")
         if not dtype.isnative:
             array = array.byteswap(inplace=True).view(dtype.newbyteorder("="))
-        if dtype != _VOID16:
-            dtype_of(array)
+        if array.dtype not in _READABLE:
+            raise ValueError(f"arrays of {array.dtype} are not supported; use {', '.join(map(str, DTYPES))}")
         return array
 
 
@@ -115,6 +117,17 @@ def check_writable(path: Path) -> None:
 
 
 @contextlib.contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Make `folder`, and a place inside it for drafts that must all be whole before any is moved into it."""
+    with _failing_to("write", folder):
+        if os.path.lexists(folder) and not folder.is_dir():
+            raise ValueError("it is not a folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=_DRAFTS) as drafts:
+            yield Path(drafts)
+
+
+@contextlib.contextmanager
 def _writing(path: Path) -> Iterator[BinaryIO]:
     check_writable(path)
     with _failing_to("write", path):
@@ -123,7 +136,7 @@ def _writing(path: Path) -> Iterator[BinaryIO]:
                 yield file
             return
         target = Path(os.path.realpath(path))  # so that a symlink stays one
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".gpukit-") as folder:
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=_DRAFTS) as folder:
             draft = Path(folder, target.name)
             with draft.open("wb") as file:
                 yield file
@@ -148,6 +161,8 @@ def _is_stdout(path: Path) -> bool:
 def _failing_to(verb: str, path: Path) -> Iterator[None]:
     try:
         yield
+    except InputError:  # already says which file
+        raise
     except UnicodeDecodeError:
         raise InputError(f"cannot {verb} {path}: it is not UTF-8 text") from None
     except OSError as error:
