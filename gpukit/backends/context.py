@@ -64,7 +64,7 @@ class Context:
         """The address of `size` bytes, on a 256-byte boundary."""
         try:
             memory = self._cuda.mem_alloc(max(int(size), 1))
-        except self._cuda.MemoryError as error:
+        except (self._cuda.MemoryError, OverflowError) as error:
             needed, free = size / 2**20, self.free_bytes() / 2**20
             raise TooLargeError(f"{purpose} needs {needed:,.1f} MiB, and the GPU has {free:,.1f} MiB free") from error
         try:

@@ -1,6 +1,7 @@
 """Runs a Plan on an NVIDIA GPU."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ _ALLOCATION_ALIGN = 256
 _POISON = 0xFF  # as on the simulator: NaN in every float type
 
 _kernels: dict[tuple[int, str, str], driver.Kernel] = {}  # by device, PTX and entry name
+_kernels_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Cuda:
         """Compile the kernels and upload the buffers. The context is current, on this thread, until the end."""
         context = self._context
         with context.current(), ExitStack() as allocations:
+            driver.synchronize("earlier work in this process")  # its fault would be blamed on this plan
             kernels = [self._kernel(launch.entry) for launch in plan.launches]
             addresses, results = {}, []
             for name, buffer in buffers.items():
@@ -112,10 +115,11 @@ class Cuda:
 
     def _kernel(self, entry: Entry) -> driver.Kernel:
         key = (self.device.ordinal, entry.ptx, entry.name)
-        if key not in _kernels:
-            self._check_architecture(entry)
-            _kernels[key] = self._assembled(entry) or driver.Kernel(entry.ptx.encode(), entry.name)
-        return _kernels[key]
+        with _kernels_lock:
+            if key not in _kernels:
+                self._check_architecture(entry)
+                _kernels[key] = self._assembled(entry) or driver.Kernel(entry.ptx.encode(), entry.name)
+            return _kernels[key]
 
     def _check_architecture(self, entry: Entry) -> None:
         (sm, suffix), own = declared_target(entry.ptx), self.device.sm

@@ -7,6 +7,7 @@ or pass one pointer for each argument, and it keeps its module handles to itself
 import ctypes
 import functools
 import sys
+import threading
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from dataclasses import dataclass
@@ -32,6 +33,8 @@ _PROTOTYPES: dict[str, list[Any]] = {
     "cuFuncSetAttribute": [c_void_p, c_int, c_int],
     "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)],
 }
+
+_INT_MAX = 2**31 - 1
 
 # From cuda.h.
 _INVALID_VALUE = 1
@@ -146,6 +149,7 @@ class Kernel:
 
     def __init__(self, image: bytes, name: str) -> None:
         self.subject, self.handle, self._shared_bytes = f"kernel {name}", c_void_p(), 0
+        self._lock = threading.Lock()
         module, log = c_void_p(), ctypes.create_string_buffer(4096)
         options = (c_int * 2)(_JIT_ERROR_LOG_BUFFER, _JIT_ERROR_LOG_BUFFER_SIZE_BYTES)
         values = (c_void_p * 2)(ctypes.addressof(log), len(log))
@@ -156,8 +160,11 @@ class Kernel:
 
     def allow_shared(self, size: int) -> None:
         """Past 48 KB, static memory included, a kernel has to ask. The limit only rises: other launches rely on it."""
-        if size > self._shared_bytes:
-            status = _library().cuFuncSetAttribute(self.handle, _MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
+        with self._lock:
+            if size <= self._shared_bytes:
+                return
+            asked = min(size, _INT_MAX)  # ctypes would wrap it round in silence
+            status = _library().cuFuncSetAttribute(self.handle, _MAX_DYNAMIC_SHARED_SIZE_BYTES, asked)
             if status == _INVALID_VALUE:
                 raise UnsupportedError(f"{self.subject}: this GPU cannot give {size} bytes of dynamic shared memory")
             _check(status, self.subject)
