@@ -5,6 +5,7 @@ Scalars stay as they were typed, and each key's reader decides what they mean. Y
 """
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -105,6 +106,8 @@ def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> InputEr
     assert mark is not None
     if text[mark.index : mark.index + 1] == "\t":
         return _error(path, mark.line + 1, "YAML takes spaces here, not a tab")
+    if pasted := re.search(r"^[^#\n]*\xa0", text[: mark.index + 1], re.MULTILINE):
+        return _error(path, text.count("\n", 0, pasted.end()) + 1, "YAML takes plain spaces, not no-break spaces")
     # An unclosed bracket or quote is only noticed further down.
     context = f" ({error.context} from line {opening.line + 1})" if opening and opening.line != mark.line else ""
     return _error(path, mark.line + 1, f"not valid YAML: {error.problem}{context}")
