@@ -92,8 +92,17 @@ class Node:
 
 def read_document(path: Path) -> Node:
     text = read_text(path, MAX_DOCUMENT_BYTES)
+    return _Composer(path, _events(path, text)).document()
+
+
+def _events(path: Path, text: str) -> Iterator[yaml.Event]:
+    line = 1
     try:
-        return _Composer(path, yaml.parse(text, yaml.SafeLoader)).document()
+        for event in yaml.parse(text, yaml.SafeLoader):
+            line = event.end_mark.line + 1 if event.end_mark else line
+            yield event
+    except (ValueError, OverflowError):  # PyYAML hands an escape such as \U99999999 to chr unchecked
+        raise _error(path, line, "a quoted string at or after this line has an escape that is no character") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise _error(path, line, f"character {text[error.position]!r} is not allowed in UTF-8 YAML") from None

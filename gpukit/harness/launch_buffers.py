@@ -24,7 +24,7 @@ _KEYS = (*_CONTENTS, "shape", "dtype", "strides", "expect", "rtol", "atol")
 
 def read_buffers(section: Node, seed: int) -> tuple[dict[str, Buffer], dict[str, Expected]]:
     buffers, expectations = {}, {}
-    # Linux grants more than it has and kills the process later. The other half is for the sanitizer.
+    # Linux grants more than it has and kills the process later. The rest is left for the sanitizer.
     room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     for name, node in section.fields().items():
         fields = given(node, _KEYS)

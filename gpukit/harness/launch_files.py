@@ -80,7 +80,7 @@ def _launch(node: Node, fields: Fields, buffers: Mapping[str, Buffer], compiler:
     arguments = tuple(_argument(*pair, buffers) for pair in zip(values, function.parameters, strict=False))
     if len(values) != len(function.parameters):
         types = ", ".join(map(_type_name, function.parameters))
-        cause = f"kernel {function.name} takes {len(function.parameters)} arguments ({types}), not {len(values)}"
+        cause = f"kernel {function.name} takes ({types}): args needs {len(function.parameters)}, not {len(values)}"
         raise fields.get("args", node).error(cause)
     grid = _dim3(required(fields, "grid", node), MAX_GRID)
     block = _dim3(required(fields, "block", node), (MAX_BLOCK_THREADS,) * 3)

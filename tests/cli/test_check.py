@@ -125,3 +125,17 @@ def test_files_saved_on_windows_give_the_same_result():
     for path in (*Path().glob("*/launch.yaml"), *Path().glob("*/kernel.ptx")):
         path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert run("racy", "axpy", "--json").stdout == clean
+
+
+@pytest.mark.standin
+def test_a_gpu_is_used_only_if_asked_for_and_says_what_it_cannot_find():
+    case = CASES / "core-half-math"
+    assert json.loads(run(case, "--json").stdout)["backend"] == "sim"
+    result = run(case, "--backend", "cuda", "--json")
+    report = json.loads(result.stdout)
+    assert (report["ok"], report["backend"], report["files"][0]["compared"]) == (
+        True,
+        "cuda",
+        ["h_out", "g_out", "f_out"],
+    )
+    assert "only compares outputs" in result.stderr

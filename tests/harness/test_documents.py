@@ -56,6 +56,7 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n
         ("a: [1, 2\nb: 3", "a.yaml:2: not valid YAML: expected ',' or ']', but got ':' (while parsing a flow sequence"),
         ("a: 1\nb: 2\na: 3", "a.yaml:3: key 'a' is given twice, first on line 1"),
         ("a: 1\nb: \0", "a.yaml:2: character '\\x00' is not allowed"),
+        ('a: 1\nb: "\\U99999999"', "a.yaml:2: a quoted string at or after this line has an escape"),
         ("a: *b", "a.yaml:1: *b names no anchor"),
         ("a: &a [*a]", "a.yaml:1: *a names no anchor that is complete"),
         ("a: !include b", "a.yaml:1: the tag !include is not supported"),

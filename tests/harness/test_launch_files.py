@@ -88,7 +88,7 @@ def test_arguments_take_the_type_of_their_parameter(parameter, argument, packed)
         (".u32 p", "input", "parameter p (u32) cannot take the address of input"),
         (".f64 p", "input", "parameter p (f64) cannot take the address of input"),
         (".u64 p", "inptu", "unknown buffer 'inptu'; did you mean 'input'?"),
-        (".u64 p", "input, 3", "kernel k takes 1 arguments (u64), not 2"),
+        (".u64 p", "input, 3", "kernel k takes (u64): args needs 1, not 2"),
         (".b8 p[2]", "1.5", "needs its type spelled out"),
         (".b8 p[2]", "{f32: 1.5}", "takes 2 bytes, not 4"),
     ],
