@@ -1,6 +1,7 @@
 """PTX text as a module. It knows the grammar only: what an instruction means is the simulator's business."""
 
 import functools
+import math
 import re
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
@@ -50,6 +51,7 @@ class _Parser:
         self.lines.append(self.lines[-1] if self.lines else 1)
         self.position = 0
         self.depth = 0
+        self.padding = 0
         self.origin: str | None = None
         self.shown_places: dict[tuple[str, ...], tuple[str, ...]] = {}  # by file, line and column
         # `.file` comes after the `.loc`s that refer to it.
@@ -219,18 +221,30 @@ class _Parser:
             numbered = self.count()
             self.expect(">")
         count: int | None = vector
+        extents: list[int] = []
         while self.accept("["):
-            extent = None if self.token == "]" else self.count()
+            extent = None if self.token == "]" and not extents else self.count()
             count = None if count is None or extent is None else count * extent
-            if count and count >> 64:
+            extents.append(extent or 0)
+            if len(extents) > MAX_NESTING or math.prod(filter(None, extents)) >> 64:
                 raise ptx_error(self.path, line, f"{name} has more elements than there are addresses")
             self.expect("]")
-        initial = self.initializer() if self.accept("=") else ()
+        rows = (*extents, vector)[1:] if vector > 1 else tuple(extents[1:])
+        initial = self.initializer(rows) if self.accept("=") else ()
         return ir.Variable(space, type_name, name, count, align, numbered, initial, extern, line=line)
 
-    def initializer(self) -> tuple[ir.Operand, ...]:
+    def row(self, extents: tuple[int, ...]) -> tuple[ir.Operand, ...]:
+        """An item of an initializer. A row in braces is filled up with zeros."""
+        braced, values = self.token == "{", self.initializer(extents[1:])
+        missing = max(math.prod(extents) - len(values), 0) if braced else 0
+        self.padding += missing
+        if self.padding > MAX_PTX_BYTES:
+            raise ptx_error(self.path, self.line, f"short rows leave more than {MAX_PTX_BYTES} values to fill")
+        return values + (0,) * missing
+
+    def initializer(self, rows: tuple[int, ...]) -> tuple[ir.Operand, ...]:
         if self.accept("{"):
-            return tuple(value for values in self.until("}", self.initializer) for value in values)
+            return tuple(value for values in self.until("}", lambda: self.row(rows)) for value in values)
         if self.accept("generic"):
             self.expect("(")
             name = self.name()

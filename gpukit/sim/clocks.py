@@ -41,9 +41,10 @@ class Clocks:
         self.batch_times.append(self.now)
         self.batch_blocks.append(first_block)
         # known[b, w, v]: all that warp v did up to this time happens before what warp w does next.
-        # One more column holds the last strong read that w has made or has synchronised with.
+        # One more column holds the stamp of the last strong read that w has made or has synchronised with.
         self.known = np.zeros((blocks, warps, warps + 1), np.int64)
-        self.fenced = np.zeros((blocks, warps + 1), np.int64)  # like `published`, within a block
+        self.published_in_block = np.zeros((blocks, warps), np.int64)
+        self.fenced = np.zeros((2, blocks, warps), np.int64)  # within and beyond the block, but not yet published
         self.block_horizons = np.full(blocks, self.now)
         self.batch_floor = self.horizon = self._stamp_after(self.now)  # stamps up to `horizon` race with nothing
 
@@ -71,18 +72,25 @@ class Clocks:
         block, warp = np.nonzero(warps)
         self.known[block, warp, warp] = self.now
 
-    def publish(self, warps: Array, beyond_block: bool) -> None:
-        """A fence. Any later strong read counts as having seen it: which flag was read is not tracked."""
-        vector = self.release(warps)
-        np.maximum(self.fenced, vector, out=self.fenced)
-        if beyond_block:
-            times = vector[:, :-1].ravel()
-            first = self.batch_blocks[-1] * self.geometry.warps
-            for warp in np.flatnonzero(times).tolist():
-                self.published[first + warp] = max(int(times[warp]), self.published.get(first + warp, 0))
+    def fence(self, warps: Array, beyond_block: bool) -> None:
+        scopes = self.fenced[: 1 + beyond_block]
+        np.maximum(scopes, self.release(warps)[:, :-1], out=scopes)
+
+    def signal(self, threads: Array) -> None:
+        """A strong write publishes what its block has fenced."""
+        if not self.fenced.any():
+            return
+        blocks = np.unique(threads // self.geometry.padded)
+        (near, far), self.fenced[:, blocks] = self.fenced[:, blocks], 0
+        self.published_in_block[blocks] = np.maximum(self.published_in_block[blocks], near)
+        warps = (self.batch_blocks[-1] + blocks)[:, None] * self.geometry.warps + np.arange(self.geometry.warps)
+        for warp, time in zip(warps[far > 0].tolist(), far[far > 0].tolist(), strict=True):
+            self.published[warp] = max(time, self.published.get(warp, 0))
 
     def observe(self, threads: Array) -> None:
-        self.known.reshape(-1, self.geometry.warps + 1)[threads // WARP, -1] = self.now
+        """A strong read sees every earlier strong access and all that is published: its address is not tracked."""
+        last_reads = self.known.reshape(-1, self.geometry.warps + 1)[:, -1]
+        last_reads[threads // WARP] = threads + (self.now << TIME_SHIFT | STRONG)
 
     def distance(self, stamps: Array, threads: Array) -> Array:
         """0 where a stamp happens before its thread's present. Otherwise how far apart the two threads
@@ -96,8 +104,10 @@ class Clocks:
         ordered = (stamps == 0) | in_block & (
             (time <= known[warp, other_warp % warps]) | ((other == threads) & (stamps < IN_FLIGHT))
         )
-        if (observed := ~ordered & (known[warp, -1] > time)).any():
-            ordered |= observed & in_block & (time <= self.fenced[warp // warps, other_warp % warps])
+        last_read = known[warp, -1]
+        ordered |= (stamps & STRONG != 0) & (stamps <= last_read)
+        if (observed := ~ordered & (last_read >> TIME_SHIFT > time)).any():
+            ordered |= observed & in_block & (time <= self.published_in_block[warp // warps, other_warp % warps])
             far = np.flatnonzero(observed & ~in_block)
             batches = np.searchsorted(self.batch_times, time[far]) - 1
             writers, inverse = np.unique(

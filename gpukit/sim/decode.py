@@ -7,7 +7,7 @@ replaced, never modified, so arrays may be shared and recognised by identity.
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import ml_dtypes
 import numpy as np
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 Step = Callable[["Batch", Threads], None]
 Reader = Callable[[list[Array]], Array]
 Writer = Callable[[list[Array], Array, Threads], None]
+Awaited = Reader | Literal["block"] | None  # who must reach an instruction: a mask of lanes, or the whole block
 
 RAW: dict[int, np.dtype[Any]] = {
     1: np.dtype(bool),
@@ -54,6 +55,10 @@ class Form:
 
 
 FORMS: dict[str, list[Form]] = {}
+_OTHER_SPECIAL_REGISTERS = (
+    *("%clock", "%globaltimer", "%smid", "%nsmid", "%nwarpid", "%gridid", "%envreg", "%pm", "%cluster", "%ncluster"),
+    *("%is_explicit_cluster", "%reserved_smem", "%total_smem", "%aggr_smem", "%current_graph"),
+)
 _NAME_WORDS = 5  # the most that a name such as cp.async.wait_group may have
 
 
@@ -116,6 +121,8 @@ class Decoder:
         self.reads: list[int] = []
         self.writes: list[int] = []
         self.members: Reader | None = None  # for a warp collective, the lanes that must come together
+        self.awaited: Awaited = None  # the same for a barrier, which gathers its members itself
+        self.jumps: list[int] = []
         self.syncs_part_of_block = False
         self.stores: tuple[str, int] | None = None  # the state space and bytes of a write to memory
         self.name, self.types, self.modifiers, row = _match(instruction.opcode)
@@ -159,7 +166,7 @@ class Decoder:
 
     def symbol(self, name: str) -> Register | Placed | Target:
         if (symbol := self.names.find(name)) is None:
-            if name.startswith(("%clock", "%globaltimer", "%smid", "%nsmid", "%cluster", "%ncluster", "%envreg")):
+            if name.startswith(_OTHER_SPECIAL_REGISTERS):
                 self.refuse(f"the special register {name}")
             self.fail(f"'{name}' is not declared")
         return symbol
@@ -167,6 +174,10 @@ class Decoder:
     def label(self, operand: ir.Operand) -> Target:
         symbol = self.symbol(operand) if isinstance(operand, str) else None
         return symbol if isinstance(symbol, Target) else self.fail("expected a label")
+
+    def jump(self, operand: ir.Operand) -> int:
+        self.jumps.append(self.label(operand).pc)
+        return self.jumps[-1]
 
     def _register(self, name: str, type_name: str) -> Register:
         register, bits = self.symbol(name), ir.TYPE_BITS[type_name]

@@ -83,11 +83,11 @@ class Memory:
 
     def _shadow(self, region: Region) -> Shadow:
         partial = region.space == "shared" and self.program.syncs_part_of_block
-        cell_bytes = self.program.narrowest_store[region.space]
-        return Shadow(region, cell_bytes, self.clocks, self.report, self.geometry.warps if partial else 1)
+        narrowest = self.program.narrowest_store[region.space]
+        return Shadow(region, narrowest, self.clocks, self.report, self.geometry.warps if partial else 1)
 
     def start_batch(self) -> None:
-        for region in self.spaces["shared"].regions:
+        for region in (*self.spaces["shared"].regions, *self.spaces["local"].regions):
             region.data.fill(0xFF)
 
     def locate(
@@ -197,7 +197,7 @@ class Memory:
             if counted:
                 batch.count(access, "load")
             if shadow := self.shadows.get(access.region):
-                shadow.read(access, self.clocks.stamps(batch.pc, access.threads, strong))
+                shadow.visit(access, self.clocks.stamps(batch.pc, access.threads, strong), "read")
         if strong:
             self.clocks.observe(threads)
         if len(accesses) == 1:
@@ -220,19 +220,21 @@ class Memory:
         for access in self.locate(batch, space, addresses, values.itemsize, threads, "write", strong):
             self.note_write(batch, access, values[access.chosen])
             access.region.items(access.size)[access.index] = values[access.chosen]
+        if strong:
+            self.clocks.signal(threads)
 
     def note_write(self, batch: "Batch", access: Access, values: Array, in_flight: bool = False) -> None:
         batch.count(access, "store")
         if shadow := self.shadows.get(access.region):
             shadow.write(access, self.clocks.stamps(batch.pc, access.threads, access.strong), values, in_flight)
 
-    def note_atomic(self, batch: "Batch", access: Access) -> None:
+    def note_atomic(self, batch: "Batch", access: Access, returns: bool) -> None:
         batch.count(access, "atomic")
         if shadow := self.shadows.get(access.region):
-            stamps = self.clocks.stamps(batch.pc, access.threads, True)
-            shadow.read(access, stamps)
-            shadow.write(access, stamps, None)
-        self.clocks.observe(access.threads)
+            shadow.visit(access, self.clocks.stamps(batch.pc, access.threads, True), "atomic")
+        self.clocks.signal(access.threads)
+        if returns:
+            self.clocks.observe(access.threads)
 
     def land(self, access: Access, values: Array, pc: int) -> None:
         """Complete the asynchronous write that the instruction at `pc` began."""

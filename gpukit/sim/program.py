@@ -1,8 +1,8 @@
 """Linking: one kernel of a module as a flat list of decoded steps, its device functions inlined."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,8 +10,8 @@ import gpukit.sim.instructions  # noqa: F401  (fills the table of forms)
 from gpukit.errors import UnsupportedError, unknown
 from gpukit.ptx import ir
 from gpukit.ptx.parser import parse_module, ptx_error
-from gpukit.sim.decode import RAW, Decoder, Form, Reader, Step
-from gpukit.sim.regions import GENERIC_WINDOWS, MODULE_GLOBALS
+from gpukit.sim.decode import RAW, Awaited, Decoder, Form, Reader, Step
+from gpukit.sim.regions import FUNCTIONS, GENERIC_WINDOWS, MODULE_GLOBALS
 from gpukit.sim.symbols import Names, Placed, Register, Target
 from gpukit.sim.threads import SPECIAL_REGISTERS
 from gpukit.sizes import round_up
@@ -19,6 +19,7 @@ from gpukit.targets import VECTOR_BYTES
 
 MAX_STATEMENTS = 500_000
 MAX_INLINED_NESTING = 128
+_CALLS = ("call", "call.uni")
 MAX_VARIABLE_BYTES = {
     "shared": 227 * 2**10,
     "local": 512 * 2**10,
@@ -29,6 +30,8 @@ MAX_VARIABLE_BYTES = {
 # Variables lie apart, so that overrunning one does not land in the next. Swizzled tiles need this
 # alignment of dynamic shared memory too, whatever it declares.
 _GAP = 1024
+# Cooperative groups keep their scratch in the shared memory that the driver reserves.
+_RESERVED_SHARED = ir.Variable("shared", "b8", "%reserved_smem_offset_1", 1024)
 
 
 @dataclass(slots=True)
@@ -38,6 +41,8 @@ class Op:
     run: Step
     guard: Reader | None
     members: Reader | None
+    awaited: Awaited
+    jumps: Sequence[int]
     dead: tuple[Register, ...] = ()  # temporaries that nothing reads after this
 
 
@@ -51,6 +56,23 @@ class Program:
     variables: Sequence[Placed]  # the kernel's parameters come first
     narrowest_store: dict[str, int]  # bytes, by state space
     syncs_part_of_block: bool  # by a barrier with a thread count, or an mbarrier
+    _reachable: dict[int, bytearray] = field(default_factory=dict, repr=False)
+
+    def is_beyond(self, pc: int, other: int) -> bool:
+        """Whether control can go from `other` to `pc`, but never back."""
+        return bool(self._reachable_from(other)[pc] and not self._reachable_from(pc)[other])
+
+    def _reachable_from(self, start: int) -> bytearray:
+        if start not in self._reachable:
+            seen, stack = bytearray(len(self.ops)), [start]
+            while stack:
+                if not seen[pc := stack.pop()]:
+                    seen[pc], op = True, self.ops[pc]
+                    stack += op.jumps
+                    if op.guard or not (op.form.flow and op.form.family == "control"):
+                        stack.append(pc + 1)
+            self._reachable[start] = seen
+        return self._reachable[start]
 
 
 @functools.lru_cache(maxsize=16)
@@ -86,9 +108,13 @@ class _Linker:
             if parameter.space != "param":
                 raise ptx_error(self.path, parameter.line, "a kernel's parameters must be .param")
             self.declare(parameter, names)
+        for number, other in enumerate(self.module.functions):
+            self.top.symbols[other.name] = Placed(other.name, "global", FUNCTIONS + 16 * number, 0)
         for variable in self.module.variables:
             self.declare(variable, self.top)
-        self.flatten(function.body or (), names, in_call=False)
+        self.flatten(function.body or (), names, None)
+        if any(_RESERVED_SHARED.name in instruction.operands for instruction, _ in self.code):
+            self.declare(_RESERVED_SHARED, self.top)
         self.code.append((ir.Instruction("ret", line=self.code[-1][0].line if self.code else 1), names))
         self.place_dynamic_shared()
 
@@ -110,19 +136,36 @@ class _Linker:
         size, levels = len(body), 0
         for statement in body:
             if isinstance(statement, ir.Scope):
-                inner = self.measure(statement.body, callers, depth + 1)
-            elif isinstance(statement, ir.Instruction) and (name := _callee(statement)) in self.functions:
-                if name in callers:
-                    raise self.unsupported(statement.line, f"recursion, here of '{name}'")
-                if name not in self.extents and depth <= MAX_INLINED_NESTING:
-                    self.extents[name] = self.measure(self.functions[name].body or (), (*callers, name), depth + 1)
-                inner = self.extents.get(name, (0, 0))
-                if depth + inner[1] > MAX_INLINED_NESTING:
-                    raise self.unsupported(statement.line, f"calls and scopes nested over {MAX_INLINED_NESTING} deep")
+                extents = [self.measure(statement.body, callers, depth + 1)]
+            elif isinstance(statement, ir.Instruction) and statement.opcode in _CALLS:
+                extents = [self.measure_call(name, statement.line, callers, depth) for name in self.callees(statement)]
             else:
                 continue
-            size, levels = size + inner[0], max(levels, inner[1] + 1)
+            for inner_size, inner_levels in extents:
+                size, levels = size + inner_size + 1, max(levels, inner_levels + 1)
         return size, levels
+
+    def measure_call(self, name: str, line: int, callers: tuple[str, ...], depth: int) -> tuple[int, int]:
+        if name in callers:
+            raise self.unsupported(line, f"recursion, here of '{name}'")
+        if name in self.functions and name not in self.extents and depth <= MAX_INLINED_NESTING:
+            self.extents[name] = self.measure(self.functions[name].body or (), (*callers, name), depth + 1)
+        size, levels = self.extents.get(name, (0, 0))
+        if depth + levels > MAX_INLINED_NESTING:
+            raise self.unsupported(line, f"calls and scopes nested over {MAX_INLINED_NESTING} deep")
+        return size, levels
+
+    def callees(self, call: ir.Instruction) -> list[str]:
+        """A call through a pointer may reach any function of its arity whose address the module takes."""
+        if len(named := _named(call)) < 2:
+            return named or [""]
+        return [f.name for f in self.pointed_to if len(f.results) + len(f.parameters) == len(_passed(call))]
+
+    @functools.cached_property
+    def pointed_to(self) -> list[ir.Function]:
+        bodies = (*(function.body or () for function in self.functions.values()), self.module.variables)
+        taken = {operand for body in bodies for operand in _values(body)}
+        return [function for name, function in self.functions.items() if name in taken and not function.is_entry]
 
     def declare(self, variable: ir.Variable, names: Names) -> None:
         bits = ir.TYPE_BITS[variable.type]
@@ -165,8 +208,6 @@ class _Linker:
         decoder = Decoder(ir.Instruction(f"mov.{variable.type}", line=variable.line), self.top, self.path)
 
         def pack(value: ir.Operand) -> bytes:
-            if isinstance(value, str) and value in self.functions:
-                raise self.unsupported(variable.line, "function pointers")
             if isinstance(value, ir.Displaced) and isinstance(named := decoder.symbol(value.name), Placed):
                 value = named.address + value.offset + GENERIC_WINDOWS.get(named.space, 0)
             if isinstance(value, str | ir.Not | ir.Braces):
@@ -175,12 +216,14 @@ class _Linker:
 
         return b"".join(map(pack, variable.initial))
 
-    def flatten(self, body: Sequence[ir.Statement], names: Names, in_call: bool) -> None:
+    def flatten(self, body: Sequence[ir.Statement], names: Names, call: ir.Instruction | None) -> None:
         for statement in body:
+            if call and isinstance(statement, ir.Instruction) and _is_foreign(statement, call):
+                statement = replace(statement, origin=call.origin)
             match statement:
-                case ir.Instruction("call" | "call.uni"):
-                    self.inline(statement, names)
-                case ir.Instruction("ret" | "ret.uni") if in_call:
+                case ir.Instruction(opcode) if opcode in _CALLS:
+                    self.call(statement, names)
+                case ir.Instruction("ret" | "ret.uni") if call:
                     self.code.append((replace(statement, opcode="bra", operands=("return.",)), names))
                 case ir.Instruction():
                     self.code.append((statement, names))
@@ -191,37 +234,53 @@ class _Linker:
                 case ir.Label(name, targets):
                     self.mark(name, names, targets)
                 case ir.Scope(inner):
-                    self.flatten(inner, names.inner(), in_call)
+                    self.flatten(inner, names.inner(), call)
 
     def mark(self, label: str, names: Names, table: tuple[str, ...] = ()) -> None:
         names.symbols[label] = Target(len(self.code), table)
         self.labelled.add(len(self.code))
 
-    def inline(self, call: ir.Instruction, names: Names) -> None:
-        name = _callee(call)
+    def call(self, call: ir.Instruction, names: Names) -> None:
+        """A guard becomes a branch past the body. A pointer is compared with each function that it may be."""
+        site = names.inner()
+
+        def emit(opcode: str, *operands: ir.Operand, guard: str | ir.Not | None = None) -> None:
+            self.code.append((replace(call, opcode=opcode, operands=operands, guard=guard), site))
+
+        if call.guard:
+            emit("bra", "return.", guard=call.guard.name if isinstance(call.guard, ir.Not) else ir.Not(call.guard))
+        if len(named := _named(call)) < 2:
+            self.inline(self.callees(call)[0], call, names)
+        else:
+            site.add_register("differs.", 1)
+            for name in self.callees(call):
+                emit("setp.ne.u64", "differs.", named[0], name)
+                emit("bra", f"after.{name}", guard="differs.")
+                self.inline(name, call, names)
+                emit("bra", "return.")
+                self.mark(f"after.{name}", site)
+            emit("trap")
+        if call.guard or len(named) > 1:
+            self.mark("return.", site)
+
+    def inline(self, name: str, call: ir.Instruction, names: Names) -> None:
         if name == "vprintf":  # the simulator prints nothing
             return
         if name == "__assertfail":
-            self.code.append((replace(call, opcode="trap", operands=()), names))
+            self.code.append((replace(call, opcode="trap", operands=(), guard=None), names))
             return
         if (callee := self.functions.get(name)) is None:
             raise self.unsupported(call.line, f"calls to '{name}', which is no function defined in this module")
-        passed = [item for operand in call.operands if isinstance(operand, ir.Parens) for item in operand.items]
-        formals = (*callee.results, *callee.parameters)
+        passed, formals = _passed(call), (*callee.results, *callee.parameters)
         if len(passed) != len(formals):
             raise ptx_error(self.path, call.line, f"'{name}' takes {len(formals)} arguments and results")
-        inside, site = self.top.inner(), names.inner()
+        inside = self.top.inner()
         for formal, actual in zip(formals, passed, strict=True):
             if not isinstance(actual, str) or not isinstance(symbol := names.find(actual), Placed):
                 raise self.unsupported(call.line, "arguments that are not .param variables")
             inside.symbols[formal.name] = symbol
-        # The call itself stays as a branch past the body, taken by the threads that its guard leaves out.
-        skip = call.guard.name if isinstance(call.guard, ir.Not) else ir.Not(call.guard) if call.guard else None
-        if skip:
-            self.code.append((replace(call, opcode="bra", operands=("return.",), guard=skip), site))
-        self.flatten(callee.body or (), inside, in_call=True)
+        self.flatten(callee.body or (), inside, call)
         self.mark("return.", inside)
-        self.mark("return.", site)
 
     def mark_dead(self, decoders: Sequence[Decoder], ops: Sequence[Op]) -> None:
         """Find the registers that live within one basic block. Dropping them saves memory and merges."""
@@ -244,13 +303,33 @@ class _Linker:
         return UnsupportedError(f"{self.path or 'PTX'}:{line}: the simulator does not support {what}")
 
 
-def _callee(instruction: ir.Instruction) -> str:
-    operands = instruction.operands if instruction.opcode in ("call", "call.uni") else ()
-    return next((operand for operand in operands if isinstance(operand, str)), "")
+def _named(call: ir.Instruction) -> list[str]:
+    """The function, or else the pointer and its prototype."""
+    return [operand for operand in call.operands if isinstance(operand, str)]
+
+
+def _passed(call: ir.Instruction) -> list[ir.Operand]:
+    return [item for operand in call.operands if isinstance(operand, ir.Parens) for item in operand.items]
+
+
+def _values(body: Sequence[ir.Statement]) -> Iterator[ir.Operand]:
+    """Every operand and initial value, except those of calls."""
+    for statement in body:
+        if isinstance(statement, ir.Scope):
+            yield from _values(statement.body)
+        elif isinstance(statement, ir.Variable):
+            yield from statement.initial
+        elif isinstance(statement, ir.Instruction) and statement.opcode not in _CALLS:
+            yield from statement.operands
+
+
+def _is_foreign(instruction: ir.Instruction, call: ir.Instruction) -> bool:
+    """Code from another file, such as a CUDA header, is put down to the line that called it."""
+    return call.origin is not None and (instruction.origin or "").rpartition(":")[0] != call.origin.rpartition(":")[0]
 
 
 def _decode(decoder: Decoder) -> Op:
     instruction = decoder.instruction
     guard = None if instruction.guard is None else decoder.source(instruction.guard, "pred")
     run = decoder.form.decode(decoder)
-    return Op(instruction, decoder.form, run, guard, decoder.members)
+    return Op(instruction, decoder.form, run, guard, decoder.members, decoder.awaited or decoder.members, decoder.jumps)

@@ -13,6 +13,7 @@ WINDOW_BYTES = 1 << 32
 GENERIC_WINDOWS = {
     space: (1 << 56) + number * WINDOW_BYTES for number, space in enumerate(("shared", "local", "const", "param"))
 }
+FUNCTIONS = 1 << 54  # addresses for function pointers, with no memory behind them
 MODULE_GLOBALS = 1 << 55
 ITEMS: dict[int, np.dtype[Any]] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {16: np.dtype("V16")}
 

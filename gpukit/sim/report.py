@@ -40,14 +40,20 @@ class Report:
         count: int = 1,
         buffer: str | None = None,
         offset: int | None = None,
+        cause: int | None = None,
     ) -> None:
+        """Findings fold if they have the same sites, or the same `cause`: the pc that alone is to blame."""
+        sites = [(w.action, w.pc) for w in witnesses] if cause is None else [("", cause)]
         # Unrolling and inlining make many PTX lines of one source line; they are one mistake.
-        key = kind, buffer, frozenset((w.action, self._source(w.pc) or w.pc) for w in witnesses)
+        key = kind, buffer, frozenset((action, self._place(pc)) for action, pc in sites)
         if key in self._findings:
             self._findings[key].count += count
         else:
-            sites = tuple(map(self._site, witnesses))
-            self._findings[key] = Finding(kind, message, self.entry.name, buffer, offset, sites, count)
+            shown = tuple(map(self._site, witnesses))
+            self._findings[key] = Finding(kind, message, self.entry.name, buffer, offset, shown, count)
+
+    def _place(self, pc: int) -> str | int:
+        return self._source(pc) or self.program.ops[pc].instruction.line
 
     def _source(self, pc: int) -> str | None:
         instruction = self.program.ops[pc].instruction

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from gpukit.dtypes import Array
+from gpukit.sim.collective import Collective, run_together
 from gpukit.sim.decode import UNDEFINED, Reader
 from gpukit.sim.report import Fault
+from gpukit.sim.skips import check_skips
 from gpukit.sim.threads import Threads, lane_bits
 from gpukit.sim.watchdog import Watchdog
 from gpukit.targets import WARP
@@ -83,7 +85,11 @@ class Scheduler:
                 self.group = Threads(mask, self.live_count)
             if self.steps >= self.watchdog.due or self.steps > self.max_steps:
                 self._check_progress(pc)
+            # A group may end a wait by pairing with the wrong barrier, so note who waited before it ran.
+            parked = {**self.waiting, **self.gathering}
             self._run_group(pc, self.group)
+            if parked or self.gathering:
+                check_skips(self.batch, {**self.gathering, **parked}.items(), mask, pc, self.batch.pc)
 
     def _check_progress(self, pc: int) -> None:
         batch = self.batch
@@ -166,7 +172,7 @@ class Scheduler:
             members = self.ops[pc].members
             if members and self.complete(parked, members(self.batch.registers)).any():
                 self.resume(pc, self.gathering.pop(pc))
-        for wake in self.on_stall:
+        for wake in (self._meet_across_instructions, *self.on_stall):
             if not self.ready:
                 wake()
         if not self.ready:
@@ -174,6 +180,24 @@ class Scheduler:
             self.yielded.clear()
         if not self.ready:
             self._deadlock()
+
+    def _meet_across_instructions(self) -> None:
+        """Lanes on the two sides of a branch may exchange values, if their instructions have one opcode."""
+        by_opcode: dict[str, dict[int, Collective]] = {}
+        for pc in self.gathering:
+            if isinstance(step := self.ops[pc].run, Collective):
+                by_opcode.setdefault(self.ops[pc].instruction.opcode, {})[pc] = step
+        for steps in by_opcode.values():
+            masks = [self.gathering[pc] for pc in steps]
+            members = np.select(masks, [step.sources[-1](self.batch.registers) for step in steps.values()])
+            everyone = Threads(self.complete(np.logical_or.reduce(masks), members), self.live_count)
+            parts = dict(self.wake(self.gathering, everyone.mask))
+            if parts:
+                run_together(self.batch, everyone, [(steps[pc], threads) for pc, threads in parts.items()])
+            for pc, threads in parts.items():
+                self.thread_instructions += threads.count
+                if self.batch.context.counters:
+                    self.batch.context.counters.count_instruction(pc, threads, threads)
 
     def _deadlock(self) -> None:
         stuck = {**self.waiting, **self.gathering}

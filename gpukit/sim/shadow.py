@@ -1,7 +1,6 @@
 """Finds races and reads of unwritten memory in one region.
 
-Each cell remembers its last write, its last read, and a rival: the farthest other reader that the
-last one is not ordered with. Reads wait in a log and are entered only when a write follows them.
+Each cell remembers its last write, and enough of its readers and atomics to stand for them all.
 """
 
 import numpy as np
@@ -10,132 +9,84 @@ from gpukit.dtypes import Array
 from gpukit.sim.clocks import IN_FLIGHT, STRONG, THREAD_MASK, Clocks
 from gpukit.sim.regions import Access, Region
 from gpukit.sim.report import Report
-from gpukit.sizes import ceil_div
-from gpukit.targets import VECTOR_BYTES, WARP
+from gpukit.sim.visitors import Cells, Visitors
 
-_LOG_ACCESSES = 256
-_LOG_THREADS = 1 << 21
 _RELATIONS = {1: "two lanes of one warp", 2: "two warps of one block", 3: "two blocks"}
 
 
 class Shadow:
-    def __init__(self, region: Region, cell_bytes: int, clocks: Clocks, report: Report, reader_groups: int) -> None:
-        """No write is narrower than a cell. Readers are remembered apart for each of `reader_groups`
-        warps, which only kernels that synchronise part of a block need."""
-        self.region, self.cell_bytes, self.clocks, self.report = region, cell_bytes, clocks, report
+    def __init__(self, region: Region, narrowest: int, clocks: Clocks, report: Report, groups: int) -> None:
+        """No write is below `narrowest` bytes, so no cell need be."""
+        self.region, self.narrowest, self.clocks, self.report = region, narrowest, clocks, report
         self.is_shared = region.space == "shared"
-        self.lead = region.base % VECTOR_BYTES
-        self.cells = ceil_div(self.lead + len(region.data), VECTOR_BYTES) * (VECTOR_BYTES // cell_bytes)
-        self.groups = reader_groups
+        self.cells = Cells(region)
         self.writes: Array | None = None
-        self.reads: Array | None = None  # [last or rival, cell * group]
-        self.newest_read = 0  # in `reads`
-        self.log: list[tuple[Access, Array]] = []
-        self.logged_threads = 0
+        self.visitors = {action: Visitors(self.cells, clocks, groups) for action in ("read", "atomic")}
 
     @property
     def floor(self) -> int:
         return self.clocks.horizon if self.is_shared else 0
 
-    def _rows(self, table: Array, access: Access, groups: int = 1) -> tuple[Array, Array]:
-        """The table with a row for each aligned access of this size, and the rows that `access` touches."""
-        size = max(access.size, self.cell_bytes)
-        offsets = access.offsets + self.lead if self.lead else access.offsets
-        return table.reshape(-1, size // self.cell_bytes * groups), offsets >> (size.bit_length() - 1)
-
-    def read(self, access: Access, stamps: Array) -> None:
+    def visit(self, access: Access, stamps: Array, action: str) -> None:
+        """A read or an atomic. Each races with writes and with the other, but not with its own kind."""
+        self._refine(access.size)
         if self.writes is not None or self.region.defined is not True:
-            rows, index = self._rows(self._writes(), access)
+            rows, index = self._write_rows(access)
             written = rows.take(index, axis=0)
             if self.region.defined is not True:
                 self._check_defined(access, stamps, written)
-            self._check_order(access, stamps, written, "write", "read")
-        if self.log and self.log[-1][1][0] <= self.floor:
-            self.log, self.logged_threads = [], 0
-        self.log.append((access, stamps))
-        self.logged_threads += len(stamps)
-        if len(self.log) > _LOG_ACCESSES or self.logged_threads > _LOG_THREADS:
-            self._enter_reads(0, self.region.size)
+            self._check_order(access, stamps, written, "write", action)
+        self._check_visitors(access, stamps, "atomic" if action == "read" else "read", action)
+        self.visitors[action].add(access, stamps, self.floor)
 
-    def write(self, access: Access, stamps: Array, values: Array | None, in_flight: bool = False) -> None:
+    def write(self, access: Access, stamps: Array, values: Array, in_flight: bool = False) -> None:
         """Call before the data changes. Unordered stores of one value are harmless, and are let through."""
-        rows, index = self._rows(self._writes(), access)
+        self._refine(access.size)
+        rows, index = self._write_rows(access)
         written = rows.take(index, axis=0)
         if written.max() > self.floor:
-            if values is not None and not in_flight:
+            if not in_flight:
                 same = self.region.items(access.size)[access.index] == values
                 written = np.where(same[:, None] & (written < IN_FLIGHT), 0, written)
             self._check_order(access, stamps, written, "write", "write")
-        self._enter_reads(access.low, access.high)
-        if self.reads is not None and self.newest_read > self.floor:
-            for table in self.reads:
-                readers, _ = self._rows(table, access, self.groups)
-                self._check_order(access, stamps, readers.take(index, axis=0), "read", "write")
+        for earlier in self.visitors:
+            self._check_visitors(access, stamps, earlier, "write")
         marks = stamps | IN_FLIGHT if in_flight else stamps
         rows[index] = marks[:, None]
         winners = rows[:, 0][index]
-        if values is not None and (winners != marks).any():  # several threads of this instruction share a cell
+        if (winners != marks).any():  # several threads of this instruction share a cell
             differs = values != values[np.searchsorted(access.threads, winners & THREAD_MASK)]
             self._check_order(access, stamps, np.where(differs, winners & ~IN_FLIGHT, 0)[:, None], "write", "write")
 
     def land(self, access: Access, stamps: Array) -> None:
         """An asynchronous write, checked when it was issued, is now complete."""
-        rows, index = self._rows(self._writes(), access)
+        rows, index = self._write_rows(access)
         rows[index] = stamps[:, None]
 
     def defined_bytes(self) -> Array | bool:
         """What a later launch may read."""
         if self.writes is None or self.region.defined is True:
             return self.region.defined
-        written = (self.writes != 0).repeat(self.cell_bytes)[self.lead :][: self.region.size]
+        written = (self.writes != 0).repeat(self.cells.size)[self.cells.lead :][: self.region.size]
         return True if written.all() else written | self.region.defined
 
-    def _writes(self) -> Array:
+    def _refine(self, size: int) -> None:
+        """Cells split only when an access needs it: most kernels have narrow stores that they seldom run."""
+        if (parts := self.cells.size // max(size, self.narrowest)) > 1:
+            self.cells.size //= parts
+            self.cells.count *= parts
+            self.writes = None if self.writes is None else self.writes.repeat(parts)
+            for visitors in self.visitors.values():
+                visitors.split(parts)
+
+    def _write_rows(self, access: Access) -> tuple[Array, Array]:
         if self.writes is None:
-            self.writes = np.zeros(self.cells, np.int64)
-        return self.writes
+            self.writes = np.zeros(self.cells.count, np.int64)
+        return self.cells.rows(self.writes, access)
 
-    def _enter_reads(self, low: int, high: int) -> None:
-        """Move the logged reads that overlap this range into the tables."""
-        recent = [(access, stamps) for access, stamps in self.log if stamps[0] > self.floor]
-        self.log = []
-        for access, stamps in recent:
-            if access.low < high and low < access.high:
-                self._enter(access, stamps)
-            else:
-                self.log.append((access, stamps))
-        self.logged_threads = sum(len(stamps) for _, stamps in self.log)
-
-    def _enter(self, access: Access, stamps: Array) -> None:
-        if self.reads is None:
-            self.reads = np.zeros((2, self.cells * self.groups), np.int64)
-        last, rival = self.reads
-        rows, index = self._rows(last, access)
-        width = rows.shape[1]
-        cells, stamps = (index[:, None] * width + np.arange(width)).ravel(), stamps.repeat(width)
-        if self.groups > 1:
-            cells = cells * self.groups + (stamps & THREAD_MASK) // WARP % self.groups
-        before = last[cells]
-        last[cells] = np.maximum(before, stamps)  # the log is not entered strictly in order
-        newest = last[cells]
-        self.newest_read = max(self.newest_read, int(stamps[0]))
-        for others in (before, stamps):
-            at = np.flatnonzero((others > self.floor) & (others != newest))
-            if len(at):
-                self._challenge(rival, cells[at], others[at], newest[at])
-
-    def _challenge(self, rival: Array, cells: Array, others: Array, newest: Array) -> None:
-        threads = newest & THREAD_MASK
-        holder = rival[cells]
-        distance = self.clocks.distance(others, threads)
-        held = self.clocks.distance(np.where(holder > self.floor, holder, 0), threads)
-        # A read that is ordered only by now may still race with a third thread, so it fills a free place.
-        wins = (distance >= held) & (
-            (others & THREAD_MASK != threads) | (others & STRONG == 0) & (newest & STRONG != 0)
-        )
-        for level in range(4):  # nearest first: of several for one cell, the last assigned stays
-            chosen = wins & (distance == level)
-            rival[cells[chosen]] = others[chosen]
+    def _check_visitors(self, access: Access, stamps: Array, first: str, second: str) -> None:
+        for earlier in self.visitors[first].of(access, self.floor):
+            self._check_order(access, stamps, earlier, first, second)
 
     def _check_defined(self, access: Access, stamps: Array, written: Array) -> None:
         since = self.clocks.batch_floor if self.is_shared else 0
@@ -158,10 +109,16 @@ class Shadow:
         if earlier.max() <= self.floor:
             return
         suspect = earlier > self.floor
-        suspect[:, 1:] &= earlier[:, 1:] != earlier[:, :-1]
+        if earlier.shape[1] > 1:
+            suspect[:, 1:] &= earlier[:, 1:] != earlier[:, :-1]
+        # The usual earlier access is the thread's own, which needs no clock.
+        suspect &= (earlier & (IN_FLIGHT | THREAD_MASK) != access.threads[:, None]) | (
+            earlier <= self.clocks.batch_floor
+        )
         if access.strong:
             suspect &= earlier & STRONG == 0
-        position = np.nonzero(suspect)[0]
+        if not len(position := np.nonzero(suspect)[0]):
+            return
         others = earlier[suspect]
         distance = self.clocks.distance(others, access.threads[position])
         racing = np.flatnonzero(distance)

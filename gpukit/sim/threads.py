@@ -80,10 +80,10 @@ class Threads:
         return values if self.count == len(values) else values[self.index]
 
     def spread(self, values: Array) -> Array:
-        """The inverse of `pick`."""
+        """The inverse of `pick`. The others get all ones, so that a masked load never passes for a zero."""
         if self.count == len(self.mask):
             return values
-        full = np.zeros((len(self.mask), *values.shape[1:]), values.dtype)
+        full = np.full(len(self.mask) * values.itemsize, 0xFF, np.uint8).view(values.dtype)
         full[self.index] = values
         return full
 

@@ -43,6 +43,7 @@ class _InFlight:
         self.committed = self.committed + threads.mask
 
     def wait(self, threads: Threads, pending_groups: int) -> None:
+        """The group that is still open counts as pending group -1."""
         complete = np.where(threads.mask, self.committed - pending_groups, 0)
         copies, self.copies = self.copies, []
         for copy in copies:
@@ -136,12 +137,11 @@ def wait(ins: Decoder) -> Step:
     return lambda batch, threads: batch.state(_InFlight).wait(threads, pending_groups)
 
 
+def land_all(batch: "Batch", threads: Threads) -> None:
+    batch.state(_InFlight).wait(threads, -1)
+
+
 @form("cp.async.wait_all")
 def wait_all(ins: Decoder) -> Step:
     ins.operands(0)
-
-    def step(batch: "Batch", threads: Threads) -> None:
-        batch.state(_InFlight).commit(threads)
-        batch.state(_InFlight).wait(threads, 0)
-
-    return step
+    return land_all

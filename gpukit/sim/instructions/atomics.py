@@ -10,7 +10,7 @@ import numpy as np
 
 from gpukit.dtypes import Array
 from gpukit.sim.decode import NUMPY, RAW, Decoder, Step, form, halfwise
-from gpukit.sim.instructions.load_store import SCOPES, publish
+from gpukit.sim.instructions.load_store import SCOPES, fence_writes, vector_length
 from gpukit.sim.rounding import flush
 from gpukit.sim.threads import Threads
 
@@ -63,35 +63,44 @@ def _apply(operation: Callable[..., Array], cells: Array, index: Array, operands
     return found
 
 
-@form("atom red", "f32 f64 f16 bf16 f16x2 bf16x2", f"{_COMMON} add noftz")
+@form("atom red", "f32 f16 bf16 f16x2 bf16x2", f"{_COMMON} add noftz v2 v4 v8")
+@form("atom red", "f64", f"{_COMMON} add")
 @form("atom red", "b16 b32 b64 u32 u64 s32 s64", " ".join([_COMMON, *_OPERATIONS]))
 def atomic(ins: Decoder) -> Step:
-    name, dtype = ins.choice(_OPERATIONS), NUMPY[ins.type]
+    name, dtype, length = ins.choice(_OPERATIONS), NUMPY[ins.type], vector_length(ins)
     operation = halfwise(np.add, NUMPY[ins.type[:-2]]) if ins.type.endswith("x2") else _OPERATIONS[name]
     arity, returns = 2 if name == "cas" else 1, ins.name == "atom"
     operands = ins.operands(returns + 1 + arity + ins.has("L2::cache_hint"))
     space, address = ins.address(operands[returns], ins.space())
-    readers = [ins.source(operand, ins.type) for operand in operands[returns + 1 :][:arity]]
-    write = ins.dest(operands[0] if returns else "_", ins.type)
-    raw, ins.stores = RAW[ins.bits], (space, dtype.itemsize)
+    vectors = [
+        [ins.source(item, ins.type) for item in ins.items(operand, length)]
+        for operand in operands[returns + 1 :][:arity]
+    ]
+    targets = ins.items(operands[0], length) if returns and operands[0] != "_" else ()
+    writers = [ins.dest(item, ins.type) for item in targets]
+    raw, size = RAW[ins.bits], length * dtype.itemsize
+    ins.stores = space, size
 
     def step(batch: "Batch", threads: Threads) -> None:
         if ins.has("release") or ins.has("acq_rel"):
-            publish(ins, batch, threads)
-        addresses, *values = (threads.pick(read(batch.registers)) for read in (address, *readers))
-        found = np.empty(threads.count, dtype)
-        for access in batch.memory.locate(batch, space, addresses, dtype.itemsize, threads.index, "atomic", True):
-            batch.memory.note_atomic(batch, access)
-            cells, index = access.region.items(access.size).view(dtype), access.index
-            chosen, update = [value[access.chosen] for value in values], operation
+            fence_writes(ins, batch, threads)
+        addresses = threads.pick(address(batch.registers))
+        values = [np.stack([threads.pick(read(batch.registers)) for read in readers], axis=1) for readers in vectors]
+        found = np.empty((threads.count, length), dtype)
+        for access in batch.memory.locate(batch, space, addresses, size, threads.index, "atomic", True):
+            batch.memory.note_atomic(batch, access, returns)
+            cells = access.region.items(size).view(dtype)
+            index = (access.index[:, None] * length + np.arange(length)).ravel()
+            chosen, update = [value[access.chosen].ravel() for value in values], operation
             before = cells[index]
             if ins.type == "f32" and access.region.space == "global" and _may_be_subnormal(before, chosen[0]):
                 update = _flushing_add
-            found[access.chosen] = _apply(update, cells, index, chosen)
+            found[access.chosen] = _apply(update, cells, index, chosen).reshape(-1, length)
             unchanged = cells[index].view(raw) == before.view(raw)
             batch.memory.changes += not unchanged.all()
             # This is how locks and flags are polled.
             batch.scheduler.polled |= returns and (name in ("cas", "exch") or bool(unchanged.any()))
-        write(batch.registers, threads.spread(found), threads)
+        for write, column in zip(writers, np.ascontiguousarray(found.T), strict=False):
+            write(batch.registers, threads.spread(column), threads)
 
     return step

@@ -97,6 +97,8 @@ def block_barrier(ins: Decoder) -> Step:
     if len(operands) == 2 and isinstance(operands[1], int) and (operands[1] <= 0 or operands[1] % WARP):
         ins.fail(f"the thread count must be a positive multiple of {WARP}")
     ins.syncs_part_of_block = len(operands) == 2
+    if len(operands) == 1 and (ins.name == "bar" or ins.has("aligned")):
+        ins.awaited = "block"
     plain = mode == "sync" and len(operands) == 1
 
     def step(batch: "Batch", threads: Threads) -> None:
@@ -152,7 +154,7 @@ class _WarpBarrier:
 
 @form("bar.warp.sync", flow=True)
 def warp_barrier(ins: Decoder) -> Step:
-    members = ins.source(ins.operands(1)[0], "u32")
+    members = ins.awaited = ins.source(ins.operands(1)[0], "u32")
 
     def step(batch: "Batch", threads: Threads) -> None:
         if threads.everyone:

@@ -1,6 +1,7 @@
 """Control flow
 
 `call` is inlined when a kernel is linked, so it needs a function defined in the module, and no recursion.
+It may go through a pointer. A call to `printf` does nothing, and a failed `assert` is a `trap`.
 """
 
 from typing import TYPE_CHECKING
@@ -16,14 +17,14 @@ if TYPE_CHECKING:
 
 @form("bra", "", "uni", flow=True)
 def branch(ins: Decoder) -> Step:
-    pc = ins.label(ins.operands(1)[0]).pc
+    pc = ins.jump(ins.operands(1)[0])
     return lambda batch, threads: batch.scheduler.branch(pc, threads.mask)
 
 
 @form("brx.idx", "", "uni", flow=True)
 def branch_by_table(ins: Decoder) -> Step:
     index, table = ins.operands(2)
-    read, pcs = ins.source(index, "u32"), [ins.label(name).pc for name in ins.label(table).table]
+    read, pcs = ins.source(index, "u32"), [ins.jump(name) for name in ins.label(table).table]
 
     def step(batch: "Batch", threads: Threads) -> None:
         choices = read(batch.registers)

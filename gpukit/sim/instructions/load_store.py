@@ -25,19 +25,19 @@ _COMMON = f"global shared shared::cta local param param::func v2 v4 v8 weak vola
 _STRONG = ("volatile", "relaxed", "acquire", "release")
 
 
-def _vector_length(ins: Decoder) -> int:
+def vector_length(ins: Decoder) -> int:
     length = int(ins.choice(("v2", "v4", "v8"), "v1")[1:])
     return length if length * ins.bits // 8 in ITEMS else ins.refuse("accesses wider than 16 bytes")
 
 
-def publish(ins: Decoder, batch: "Batch", threads: Threads) -> None:
-    batch.clocks.publish(batch.warps_of(threads), beyond_block=not ins.has("cta"))
+def fence_writes(ins: Decoder, batch: "Batch", threads: Threads) -> None:
+    batch.clocks.fence(batch.warps_of(threads), beyond_block=not ins.has("cta"))
 
 
 @form("ld ldu", _TYPES, f"{_COMMON} const param::entry acquire nc ca cg cs lu cv {PREFETCH_HINTS}")
 def load(ins: Decoder) -> Step:
     target, place = ins.operands(2, 3)[:2]
-    length, dtype = _vector_length(ins), NUMPY[ins.type]
+    length, dtype = vector_length(ins), NUMPY[ins.type]
     space, address = ins.address(place, ins.space())
     writers = [ins.dest(operand, ins.type) for operand in ins.items(target, length)]
     size, strong = length * dtype.itemsize, any(map(ins.has, _STRONG))
@@ -60,7 +60,7 @@ def load(ins: Decoder) -> Step:
 @form("st", _TYPES, f"{_COMMON} release wb cg cs wt L2::cache_hint")
 def store(ins: Decoder) -> Step:
     place, source = ins.operands(2, 3)[:2]
-    length, raw = _vector_length(ins), RAW[ins.bits]
+    length, raw = vector_length(ins), RAW[ins.bits]
     space, address = ins.address(place, ins.space())
     readers = [ins.source(operand, ins.type) for operand in ins.items(source, length)]
     size, strong, releases = length * raw.itemsize, any(map(ins.has, _STRONG)), ins.has("release")
@@ -71,7 +71,7 @@ def store(ins: Decoder) -> Step:
         for column, read in enumerate(readers):
             values[:, column] = threads.pick(read(batch.registers)).view(raw)
         if releases:
-            publish(ins, batch, threads)
+            fence_writes(ins, batch, threads)
         addresses = threads.pick(address(batch.registers))
         batch.memory.store(batch, space, addresses, values.view(ITEMS[size]).ravel(), threads.index, strong)
 
@@ -82,7 +82,7 @@ def store(ins: Decoder) -> Step:
 @form("fence", "", f"sc acq_rel acquire release {SCOPES}")
 def fence(ins: Decoder) -> Step:
     ins.operands(0)
-    return lambda batch, threads: None if ins.has("acquire") else publish(ins, batch, threads)
+    return lambda batch, threads: None if ins.has("acquire") else fence_writes(ins, batch, threads)
 
 
 @form("prefetch prefetchu", "", f"global local L1 L2 {_EVICTION}")

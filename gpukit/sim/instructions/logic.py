@@ -102,6 +102,19 @@ def find_bit(ins: Decoder) -> Step:
     return ins.compute(find, "u32", [ins.type])
 
 
+@form("fns", "b32")
+def find_nth_bit(ins: Decoder) -> Step:
+    def find(mask: Array, base: Array, offset: Array) -> Array:
+        mask, base, offset = (values[:, None] for values in np.broadcast_arrays(mask, base, offset.astype(np.int64)))
+        places = base + np.sign(offset) * np.arange(32)
+        ones = (places >= 0) & (places < 32) & (mask >> (places & 31) & 1 != 0)
+        hits = ones & (ones.cumsum(axis=1) == np.maximum(np.abs(offset), 1))
+        found: Array = np.where(hits, places, -1).max(axis=1).astype(np.uint32)
+        return found
+
+    return ins.compute(find, "b32", ["b32", "u32", "s32"])
+
+
 @form("brev", "b32 b64")
 def reverse(ins: Decoder) -> Step:
     return ins.uniform(lambda a: _REVERSED_BYTES[a.byteswap().view(np.uint8)].view(a.dtype), 1)

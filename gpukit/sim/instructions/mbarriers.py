@@ -1,6 +1,7 @@
 """Mbarriers
 
-Arrival counts, transaction counts and phases, within one block.
+Arrival counts, transaction counts and phases, within one block. `cp.async.mbarrier.arrive` lands its
+thread's copies at once.
 """
 
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import numpy as np
 from gpukit.dtypes import Array
 from gpukit.ptx import ir
 from gpukit.sim.decode import Decoder, Step, form
+from gpukit.sim.instructions.async_copy import land_all
 from gpukit.sim.regions import Region
 from gpukit.sim.threads import Threads
 
@@ -35,6 +37,9 @@ class _Mbarrier:
     def total(self, threads: Threads, values: Array) -> Array:
         blocks = threads.index // self.batch.geometry.padded
         return np.bincount(blocks, threads.pick(values), self.batch.blocks).astype(np.int64)
+
+    def release(self, threads: Threads) -> None:
+        np.maximum(self.gathered, self.batch.clocks.release(self.batch.warps_of(threads)), out=self.gathered)
 
     def advance(self) -> None:
         """Threads that arrive in one step may complete several phases."""
@@ -121,9 +126,25 @@ def arrive(ins: Decoder) -> Step:
             mbarrier.pending -= count
             mbarrier.expected -= count * ins.name.endswith("drop")
             if not ins.has("relaxed"):
-                np.maximum(mbarrier.gathered, batch.clocks.release(batch.warps_of(users)), out=mbarrier.gathered)
+                mbarrier.release(users)
             mbarrier.advance()
             write(batch.registers, phase.repeat(batch.geometry.padded), users)
+
+    return step
+
+
+@form("cp.async.mbarrier.arrive", "b64", "noinc shared shared::cta")
+def arrive_after_copies(ins: Decoder) -> Step:
+    space, address = ins.address(ins.operands(1)[0], ins.space())
+    read_arrivals = ins.source(int(ins.has("noinc")), "u32")  # otherwise it adds an arrival, then makes it
+    ins.syncs_part_of_block = True
+
+    def step(batch: "Batch", threads: Threads) -> None:
+        land_all(batch, threads)
+        for mbarrier, users in batch.state(_Mbarriers).at(space, address(batch.registers), threads):
+            mbarrier.pending -= mbarrier.total(users, read_arrivals(batch.registers))
+            mbarrier.release(users)
+            mbarrier.advance()
 
     return step
 

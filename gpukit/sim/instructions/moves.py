@@ -1,4 +1,7 @@
-"""Moves and address conversion"""
+"""Moves and address conversion
+
+`mov` may read `%clock`, `%clock64` and `%globaltimer`. They count steps, and say nothing of a GPU's time.
+"""
 
 import functools
 from typing import TYPE_CHECKING
@@ -15,12 +18,16 @@ if TYPE_CHECKING:
     from gpukit.sim.batch import Batch
 
 _SPACES = "global shared shared::cta local const param param::entry"
+_TIMERS = ("%clock", "%clock64", "%globaltimer", "%globaltimer_lo")
 
 
 @form("mov", "pred b8 b16 b32 b64 u8 u16 u32 u64 s8 s16 s32 s64 f16 f32 f64")
 def move(ins: Decoder) -> Step:
     """Braces on either side split the word into equal parts, the lowest first."""
     target, source = ins.operands(2)
+    if source in _TIMERS:
+        write, raw = ins.dest(target, ins.type), RAW[ins.bits]
+        return lambda batch, threads: write(batch.registers, np.array([batch.scheduler.steps]).astype(raw), threads)
     targets, sources = (side.items if isinstance(side, ir.Braces) else (side,) for side in (target, source))
     parts = len(targets) * len(sources)
     if parts == 1:

@@ -3,18 +3,16 @@
 Each waits until its members have arrived or exited. None of them orders memory.
 """
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from gpukit.dtypes import Array
-from gpukit.sim.decode import UNDEFINED, Decoder, Reader, Step, form
+from gpukit.ptx import ir
+from gpukit.sim.collective import Collective
+from gpukit.sim.decode import UNDEFINED, Decoder, Step, form
 from gpukit.sim.threads import LANES, Threads, lane_bits
 from gpukit.targets import WARP
-
-if TYPE_CHECKING:
-    from gpukit.sim.batch import Batch
 
 _LANE = LANES.astype(np.int32)
 # The source lane, from this lane, operand b and the segment mask.
@@ -40,14 +38,21 @@ _REDUCTIONS = {
 }
 
 
-def _members(ins: Decoder) -> Reader:
-    ins.members = ins.source(ins.instruction.operands[-1], "u32")
-    return ins.members
+def _collective(
+    ins: Decoder, source_types: Sequence[str], result_types: Sequence[str], exchange: Callable[..., Sequence[Array]]
+) -> Step:
+    """The operands are a destination, or a pair of them, then the sources, then the member mask."""
+    target, *sources = ins.operands(len(source_types) + 2)
+    readers = [ins.source(operand, name) for operand, name in zip(sources, [*source_types, "u32"], strict=True)]
+    paired = len(result_types) == 2 and isinstance(target, ir.Pair)
+    ins.members = readers[-1]
+    writers = ins.dest_pair(target, result_types[0]) if paired else [ins.dest(target, result_types[0])]
+    return Collective(readers, writers, exchange)
 
 
-def _peers(batch: "Batch", threads: Threads, members: Reader) -> Array:
+def _peers(threads: Threads, members: Array) -> Array:
     """For each thread, the lanes that take part with it."""
-    peers: Array = threads.bits.repeat(WARP) & members(batch.registers)
+    peers: Array = threads.bits.repeat(WARP) & members
     return peers
 
 
@@ -55,81 +60,66 @@ def _by_lane(values: Array) -> Array:
     return values.reshape(-1, WARP) if len(values) > 1 else values.reshape(1, 1)
 
 
+def _by_warp(threads: Threads, values: Array) -> Array:
+    return (values.repeat(len(threads.mask)) if len(values) == 1 else values).reshape(-1, WARP)
+
+
 @form("shfl.sync", "b32", " ".join(_SHUFFLES))
 def shuffle(ins: Decoder) -> Step:
-    target, *sources, _ = ins.operands(5)
     mode = ins.choice(_SHUFFLES)
-    read, read_lane, read_bounds = (ins.source(operand, "s32") for operand in sources)
-    write, write_valid = ins.dest_pair(target, "b32")
-    _members(ins)
 
-    def step(batch: "Batch", threads: Threads) -> None:
-        b, bounds = _by_lane(read_lane(batch.registers)) & 31, _by_lane(read_bounds(batch.registers))
+    def exchange(threads: Threads, values: Array, b: Array, c: Array, _: Array) -> Sequence[Array]:
+        bounds = _by_lane(c)
         segment = bounds >> 8 & 31
-        lane, limit = _SHUFFLES[mode](b, segment), _LANE & segment | bounds & 31 & ~segment
+        lane, limit = _SHUFFLES[mode](_by_lane(b) & 31, segment), _LANE & segment | bounds & 31 & ~segment
         valid = lane >= limit if mode == "up" else lane <= limit
         lane = np.where(valid, lane, _LANE)
-        values = batch.full(read(batch.registers))
-        if threads.count < batch.size:  # what an absent lane gives is undefined
+        if threads.count < len(threads.mask):  # what an absent lane gives is undefined
             values = np.where(threads.mask, values, UNDEFINED[32].view(np.int32))
-        values = values.reshape(-1, WARP)
+        values = _by_warp(threads, values)
         moved = values.take(lane[0], axis=1) if len(lane) == 1 else np.take_along_axis(values, lane, axis=1)
-        write(batch.registers, moved.ravel(), threads)
-        if not isinstance(target, str):
-            write_valid(batch.registers, np.broadcast_to(valid, values.shape).ravel(), threads)
+        return moved, np.broadcast_to(valid, values.shape)
 
-    return step
+    return _collective(ins, ["s32"] * 3, ["b32", "pred"], exchange)
 
 
 @form("vote.sync", "b32", "ballot")
 @form("vote.sync", "pred", "all any uni")
 def vote(ins: Decoder) -> Step:
-    target, source, _ = ins.operands(3)
     decide = _VOTES[ins.choice(("ballot",) if ins.type == "b32" else ("all", "any", "uni"))]
-    read, write, members = ins.source(source, "pred"), ins.dest(target, ins.type), _members(ins)
 
-    def step(batch: "Batch", threads: Threads) -> None:
-        voters = _peers(batch, threads, members)
-        ayes = lane_bits(batch.full(read(batch.registers))).repeat(WARP) & voters
-        write(batch.registers, decide(ayes, voters), threads)
+    def exchange(threads: Threads, votes: Array, members: Array) -> Sequence[Array]:
+        voters = _peers(threads, members)
+        return [decide(lane_bits(votes & threads.mask).repeat(WARP) & voters, voters)]
 
-    return step
+    return _collective(ins, ["pred"], [ins.type], exchange)
 
 
 @form("match", "b32 b64", "any all sync")
 def match(ins: Decoder) -> Step:
-    target, source, _ = ins.operands(3)
-    read, (write, write_all), members = (
-        ins.source(source, ins.type),
-        ins.dest_pair(target, "b32"),
-        _members(ins),
-    )
     needs_all = ins.choice(("any", "all")) == "all"
 
-    def step(batch: "Batch", threads: Threads) -> None:
-        values, peers = batch.full(read(batch.registers)).reshape(-1, WARP), _peers(batch, threads, members)
+    def exchange(threads: Threads, values: Array, members: Array) -> Sequence[Array]:
+        values, peers = _by_warp(threads, values), _peers(threads, members)
         equal = lane_bits((values[:, :, None] == values[:, None, :]).ravel()) & peers
-        write(batch.registers, equal * (equal == peers) if needs_all else equal, threads)
-        write_all(batch.registers, equal == peers, threads)
+        return equal * (equal == peers) if needs_all else equal, equal == peers
 
-    return step
+    return _collective(ins, [ins.type], ["b32", "pred"], exchange)
 
 
 @form("redux.sync", "b32", "and or xor")
 @form("redux.sync", "u32 s32", "add min max")
 def reduce(ins: Decoder) -> Step:
-    target, source, _ = ins.operands(3)
     name = ins.choice(_REDUCTIONS)
-    read, write, members = ins.source(source, ins.type), ins.dest(target, ins.type), _members(ins)
 
-    def step(batch: "Batch", threads: Threads) -> None:
-        own = batch.full(read(batch.registers))
-        present = _peers(batch, threads, members)[:, None] >> LANES & 1 != 0
-        neutral = 0 if name in ("add", "xor") else own[:, None]
-        terms = np.where(present, own.reshape(-1, WARP).repeat(WARP, axis=0), neutral)
-        write(batch.registers, _REDUCTIONS[name].reduce(terms, axis=1, dtype=own.dtype), threads)
+    def exchange(threads: Threads, values: Array, members: Array) -> Sequence[Array]:
+        values = _by_warp(threads, values)
+        present = _peers(threads, members)[:, None] >> LANES & 1 != 0
+        neutral = 0 if name in ("add", "xor") else values.reshape(-1, 1)
+        terms = np.where(present, values.repeat(WARP, axis=0), neutral)
+        return [_REDUCTIONS[name].reduce(terms, axis=1, dtype=values.dtype)]
 
-    return step
+    return _collective(ins, [ins.type], [ins.type], exchange)
 
 
 @form("activemask", "b32")
@@ -140,12 +130,9 @@ def active_mask(ins: Decoder) -> Step:
 
 @form("elect.sync")
 def elect(ins: Decoder) -> Step:
-    (write_lane, write_chosen), members = ins.dest_pair(ins.operands(2)[0], "u32"), _members(ins)
-
-    def step(batch: "Batch", threads: Threads) -> None:
-        peers = _peers(batch, threads, members)
+    def exchange(threads: Threads, members: Array) -> Sequence[Array]:
+        peers = _peers(threads, members)
         lowest = np.bitwise_count(~peers & peers - 1).astype(np.uint32)
-        write_lane(batch.registers, lowest, threads)
-        write_chosen(batch.registers, (lowest.reshape(-1, WARP) == LANES).ravel(), threads)
+        return lowest, lowest.reshape(-1, WARP) == LANES
 
-    return step
+    return _collective(ins, [], ["u32", "pred"], exchange)
