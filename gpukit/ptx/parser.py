@@ -15,11 +15,12 @@ MAX_NESTING = 64
 _T = TypeVar("_T")
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|("[^"\n]*")', re.DOTALL)
 _TOKEN = re.compile(
-    r"""[A-Za-z_$%](?:[\w$.]|::)* | \.\w+ | 0[xXfFdDbB][0-9A-Fa-f]+U? | \d+\.?\d*(?:[eE][-+]?\d+)?U?
-      | "[^"]*" | \S""",
+    r"""[A-Za-z_$%](?:[\w$.]|::)* | 0[xXfFdDbB][0-9A-Fa-f]+U? | (?:\d+\.?\d*|\.\d+(?![a-df-z]))(?:[eE][-+]?\d+)?U?
+      | \.\w+ | "[^"]*" | \S""",
     re.VERBOSE | re.ASCII,
 )
 _NAME = re.compile(r"[A-Za-z_$%]")
+_NUMBER = re.compile(r"-|\.?\d")
 _SPACES = {".reg", ".param", ".local", ".shared", ".const", ".global"}
 _LINKAGES = {".visible", ".extern", ".weak", ".common"}
 _VECTORS = {".v2": 2, ".v4": 4}
@@ -108,7 +109,7 @@ class _Parser:
             elif text[:2] in ("0x", "0b") or text.isdigit():
                 value = sign * int(text, 8 if text.isdigit() and text[0] == "0" else 0)
             else:
-                value = sign * float(text if text[:1].isdigit() else "")
+                value = sign * float(text if _NUMBER.match(text) else "")
         except ValueError:
             self.fail("a number")
         if isinstance(value, int) and value.bit_length() > 64:
@@ -226,7 +227,9 @@ class _Parser:
             extent = None if self.token == "]" and not extents else self.count()
             count = None if count is None or extent is None else count * extent
             extents.append(extent or 0)
-            if len(extents) > MAX_NESTING or math.prod(filter(None, extents)) >> 64:
+            if len(extents) > MAX_NESTING:
+                raise ptx_error(self.path, line, f"{name} has more than {MAX_NESTING} dimensions")
+            if math.prod(filter(None, extents)) >> 64:
                 raise ptx_error(self.path, line, f"{name} has more elements than there are addresses")
             self.expect("]")
         rows = (*extents, vector)[1:] if vector > 1 else tuple(extents[1:])
@@ -329,4 +332,4 @@ class _Parser:
                 return ir.Address(base, offset, self.until("]", self.operand))
             self.expect("]")
             return ir.Address(base, offset)
-        return self.number() if token == "-" or token[:1].isdigit() else self.fail("an operand")
+        return self.number() if _NUMBER.match(token) else self.fail("an operand")

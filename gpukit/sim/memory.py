@@ -8,7 +8,7 @@ import numpy as np
 from gpukit.dtypes import Array
 from gpukit.findings import Kind
 from gpukit.sim.clocks import Clocks
-from gpukit.sim.regions import GENERIC_WINDOWS, ITEMS, WINDOW_BYTES, Access, AddressSpace, Region
+from gpukit.sim.regions import GENERIC_WINDOWS, ITEMS, RESERVED_SHARED, WINDOW_BYTES, Access, AddressSpace, Region
 from gpukit.sim.report import Fault, Report
 from gpukit.sim.shadow import Shadow
 from gpukit.sim.symbols import Placed
@@ -75,7 +75,7 @@ class Memory:
         data = np.zeros(pitch * copies or size, np.uint8)
         data[: len(initial)] = np.frombuffer(initial, np.uint8)
         space = variable.space
-        writable, defined = space not in ("const", "param"), space != "shared"
+        writable, defined = space not in ("const", "param"), space != "shared" or variable.name == RESERVED_SHARED
         return Region(variable.name, space, variable.address, size, data, pitch, writable=writable, defined=defined)
 
     def _watched(self) -> Iterator[Region]:

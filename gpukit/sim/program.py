@@ -11,7 +11,7 @@ from gpukit.errors import UnsupportedError, unknown
 from gpukit.ptx import ir
 from gpukit.ptx.parser import parse_module, ptx_error
 from gpukit.sim.decode import RAW, Awaited, Decoder, Form, Reader, Step
-from gpukit.sim.regions import FUNCTIONS, GENERIC_WINDOWS, MODULE_GLOBALS
+from gpukit.sim.regions import FUNCTIONS, GENERIC_WINDOWS, MODULE_GLOBALS, RESERVED_SHARED
 from gpukit.sim.symbols import Names, Placed, Register, Target
 from gpukit.sim.threads import SPECIAL_REGISTERS
 from gpukit.sizes import round_up
@@ -30,8 +30,6 @@ MAX_VARIABLE_BYTES = {
 # Variables lie apart, so that overrunning one does not land in the next. Swizzled tiles need this
 # alignment of dynamic shared memory too, whatever it declares.
 _GAP = 1024
-# Cooperative groups keep their scratch in the shared memory that the driver reserves.
-_RESERVED_SHARED = ir.Variable("shared", "b8", "%reserved_smem_offset_1", 1024)
 
 
 @dataclass(slots=True)
@@ -113,8 +111,8 @@ class _Linker:
         for variable in self.module.variables:
             self.declare(variable, self.top)
         self.flatten(function.body or (), names, None)
-        if any(_RESERVED_SHARED.name in instruction.operands for instruction, _ in self.code):
-            self.declare(_RESERVED_SHARED, self.top)
+        if any(RESERVED_SHARED in instruction.operands for instruction, _ in self.code):
+            self.declare(ir.Variable("shared", "b8", RESERVED_SHARED, 1024), self.top)
         self.code.append((ir.Instruction("ret", line=self.code[-1][0].line if self.code else 1), names))
         self.place_dynamic_shared()
 

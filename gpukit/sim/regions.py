@@ -15,6 +15,8 @@ GENERIC_WINDOWS = {
 }
 FUNCTIONS = 1 << 54  # addresses for function pointers, with no memory behind them
 MODULE_GLOBALS = 1 << 55
+# Cooperative groups keep their scratch in shared memory that the driver reserves, and set it up bit by bit.
+RESERVED_SHARED = "%reserved_smem_offset_1"
 ITEMS: dict[int, np.dtype[Any]] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {16: np.dtype("V16")}
 
 

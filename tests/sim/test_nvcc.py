@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from gpukit.backends.simulator import Simulator
-from gpukit.dtypes import U8, UNSIGNED
+from gpukit.dtypes import UNSIGNED
 from gpukit.plan import AddressOf, Buffer, Entry, Launch, Parameter, Plan
 from gpukit.ptx.parser import parse_module
 from gpukit.sim.launch import Options
@@ -25,8 +25,7 @@ class Module:
 
     def launch(self, name, grid, block, *arguments, shared=0):
         declared = parse_module(self.ptx).entries[name].parameters
-        parameters = [Parameter(p.name, UNSIGNED[p.size]) if p.count == 1 else Parameter(p.name, U8, count=p.size)
-                      for p in declared]  # fmt: skip
+        parameters = [Parameter(p.name, UNSIGNED[p.element_bytes], count=p.count) for p in declared]
         return Launch(
             Entry(name, self.ptx, tuple(parameters)), dim3(grid), dim3(block), tuple(map(self.bind, arguments)), shared
         )
@@ -45,11 +44,19 @@ class Module:
         assert self.findings(self.launch(*arguments, shared=shared), **options) == []
 
 
+def compile_ptx(nvcc, source, build, directory):
+    subprocess.run([nvcc, "-ptx", *BUILDS[build], source, "-o", directory / "out.ptx"], check=True)
+    return (directory / "out.ptx").read_text(), build
+
+
 @pytest.fixture(scope="module", params=BUILDS)
 def compiled(request, nvcc, tmp_path_factory):
-    path = tmp_path_factory.mktemp("nvcc") / "ordinary.ptx"
-    subprocess.run([nvcc, "-ptx", *BUILDS[request.param], SOURCE, "-o", path], check=True)
-    return path.read_text(), request.param
+    return compile_ptx(nvcc, SOURCE, request.param, tmp_path_factory.mktemp("nvcc"))
+
+
+@pytest.fixture(scope="module", params=["plain", "debug"])
+def libraries(request, nvcc, tmp_path_factory):
+    return compile_ptx(nvcc, SOURCE.with_name("libraries.cu"), request.param, tmp_path_factory.mktemp("nvcc"))
 
 
 @pytest.fixture
@@ -204,3 +211,18 @@ def test_a_race_names_its_cuda_lines(module):
     assert finding.kind == "race"
     assert "staged" in finding.buffer
     assert [site.source for site in finding.sites] == [source_line(module, "writes"), source_line(module, "reads")]
+
+
+LIBRARY_KERNELS = {
+    "sum_by_two_warps": lambda x: x.reshape(2, 64).sum(axis=1).repeat(64),
+    "scan_odd_values": lambda x: (x * (x % 2)).reshape(4, 32).cumsum(axis=1).ravel() * (x % 2),
+    "reverse_through_barrier": lambda x: x[::-1],
+    "virtual_areas": lambda x: x * x // (1 + np.arange(128) % 2),
+}
+
+
+@pytest.mark.parametrize("name", LIBRARY_KERNELS)
+def test_cuda_libraries(libraries, rng, name):
+    x, y = rng.integers(0, 99, 128, "i4"), output(128, "i4")
+    Module(*libraries).run(name, 1, 128, x, y)
+    assert np.array_equal(y.array, LIBRARY_KERNELS[name](x))
