@@ -47,6 +47,22 @@ class Layout:
         stored = (extent for extent, stride in zip(self.shape, self.strides, strict=True) if stride)
         return math.prod(stored) * self.dtype.size
 
+    @property
+    def span_bytes(self) -> int:
+        """From the lowest element to the end of the highest."""
+        reach = sum(abs(stride) * (extent - 1) for extent, stride in zip(self.shape, self.strides, strict=True))
+        return (reach + 1) * self.dtype.size if self.count else 0
+
+    @property
+    def may_repeat(self) -> bool:
+        """False if each axis steps past all that the faster ones reach, as in any slice or transpose."""
+        reach = 0
+        for stride, extent in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if extent > 1 and stride <= reach:
+                return self.count > 0
+            reach += stride * (extent - 1)
+        return False
+
     def permuted(self, axes: Sequence[int]) -> "Layout":
         shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)

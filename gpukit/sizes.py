@@ -136,3 +136,10 @@ def next_power_of_two(value: int) -> int:
 
 def is_power_of_two(value: int) -> bool:
     return value > 0 and value & (value - 1) == 0
+
+
+def fixed(value: int) -> int:
+    """A size that goes into the PTX, and so holds for this value only."""
+    if isinstance(value, Size):
+        value.conditions[f"{value.formula} == {int(value)}"] = None
+    return int(value)

@@ -30,7 +30,10 @@ class Gpu:
     def floor_us(self, moved_bytes: int, flops: int, dtype: DType) -> float:
         """The roofline: no kernel can do this work in less time."""
         tflops = {F32: self.f32_tflops, F64: self.f64_tflops}.get(dtype, self.tensor_tflops)
-        return max(moved_bytes / (self.gb_per_s * 1e3), flops / (tflops * 1e6))
+        return max(self.memory_floor_us(moved_bytes), flops / (tflops * 1e6))
+
+    def memory_floor_us(self, moved_bytes: int) -> float:
+        return moved_bytes / (self.gb_per_s * 1e3)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The `buffers` of a launch file: their memory, what it starts as, and what it should become."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,9 +11,9 @@ from gpukit.harness.documents import Node
 from gpukit.harness.expected import Expected, chunks
 from gpukit.harness.files import as_dtype, read_array
 from gpukit.harness.launch_values import Fields, as_number, element, given, integer, limits, listed, path_of, required
-from gpukit.layouts import Layout, address_of
+from gpukit.harness.memory import allocate, host_room
+from gpukit.layouts import Layout
 from gpukit.plan import Buffer
-from gpukit.targets import VECTOR_BYTES
 
 MAX_RANK = 32
 
@@ -25,7 +24,7 @@ _KEYS = (*_CONTENTS, "shape", "dtype", "strides", "expect", "rtol", "atol")
 def read_buffers(section: Node, seed: int) -> tuple[dict[str, Buffer], dict[str, Expected]]:
     buffers, expectations = {}, {}
     # Linux grants more than it has and kills the process later. The rest is left for the sanitizer.
-    room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    room = host_room()
     for name, node in section.fields().items():
         fields = given(node, _KEYS)
         with node.located():
@@ -77,18 +76,10 @@ def _shape(node: Node) -> tuple[int, ...]:
 
 
 def _allocate(node: Node, layout: Layout, room: int) -> Array:
-    """Poisoned, gaps and all, with element 0 as well aligned as an allocation on a GPU."""
-    size = layout.dtype.size
-    axes = list(zip(layout.shape, layout.strides, strict=True))
-    strides = [stride * size if extent > 1 and layout.count else 0 for extent, stride in axes]
-    reaches = [stride * (extent - 1) for extent, stride in zip(layout.shape, strides, strict=True)]
-    span, origin = sum(map(abs, reaches)) + size, -sum(reach for reach in reaches if reach < 0)
-    if (needed := max(span, size * math.prod(filter(None, layout.shape)))) > room:
+    if (needed := max(layout.span_bytes, layout.dtype.size * math.prod(filter(None, layout.shape)))) > room:
         cause = f"{node.key} takes {needed:,} bytes, and this machine's memory has room for {room:,}"
         raise TooLargeError(str(node.error(cause)))
-    data = np.full(span + VECTOR_BYTES, 0xFF, np.uint8)
-    origin += -(address_of(data) + origin) % VECTOR_BYTES
-    return np.ndarray(layout.shape, layout.dtype.numpy, data, origin, strides)
+    return allocate(layout)
 
 
 def _distribution(node: Node, dtype: DType, generator: "np.random.Generator") -> Callable[[int], Array]:

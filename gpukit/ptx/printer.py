@@ -1,10 +1,13 @@
 """A module as PTX text."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
 from gpukit.ptx import ir
 
 _Line = tuple[str, str | None]  # text, and the source line that it came from
+
+_MODULE_WIDE = re.compile(r"^\.(?:version|target|address_size|extern) .*\n", re.MULTILINE)
 
 
 def print_module(module: ir.Module) -> tuple[str, dict[int, str]]:
@@ -95,3 +98,14 @@ def _operand(operand: ir.Operand) -> str:
         case ir.Pair(first, second):
             return f"{_operand(first)}|{_operand(second)}"
     return repr(operand)
+
+
+def join_modules(texts: Sequence[str]) -> str:
+    """Modules that `print_module` wrote, with kernels of different names, as one. Each keeps its header."""
+    if len(texts) == 1:
+        return texts[0]
+    found = [re.findall(_MODULE_WIDE, text) for text in texts]
+    version = max((lines[0] for lines in found), key=lambda line: [*map(int, re.findall(r"\d+", line))])
+    rest = dict.fromkeys(line for lines in found for line in lines[2:])
+    head = [version, max(lines[1] for lines in found), *rest]
+    return "\n".join(["".join(head), *(re.sub(r"\n{3,}", "\n\n", re.sub(_MODULE_WIDE, "", text)) for text in texts)])

@@ -1,6 +1,6 @@
 """Typed run-time values. Operators emit instructions; Python numbers take the other operand's type."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -65,7 +65,7 @@ def _opcode(operation: str, dtype: DType) -> str:
     template = _OPERATIONS[operation][2 if dtype is BOOL else int(dtype.is_float)]
     if template is None:
         raise BuildError(f"'{operation}' is not defined for {dtype}")
-    if dtype.size == 1 and dtype is not BOOL or dtype in (F16, BF16):
+    if (dtype.size == 1 and dtype is not BOOL) or dtype in (F16, BF16):
         raise BuildError(f"{dtype} is for storage: convert it with .to({'F32' if dtype.is_float else 'I32'}) first")
     return template.format(t=ptx_type(dtype), b=raw_type(dtype), n=dtype.bits)
 
@@ -171,6 +171,11 @@ class Var(Value):
 
     def __imul__(self, other: Value | float) -> Self:
         return self._update("*", other)
+
+
+def assign(variables: Sequence[Var], values: Sequence[Value]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.set(value)
 
 
 Condition = Value | None  # None stands for "always"

@@ -1,5 +1,7 @@
 """Elements packed in 32-bit words, as one memory access moves them."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -40,12 +42,12 @@ def _gather_word(sources: Sequence[tuple[Value, int]]) -> Value:
         picks = [byte + WORD_BYTES * (word.register != words[0].register) for word, byte in sources]
         return words[0] if picks == [*range(len(picks))] else _permute_bytes(words[0], words[-1], picks)
     # Interleave whole halves first: the word that needs their other bytes then shares the instruction.
-    pairs = [
+    low, high = [
         _permute_bytes(a, b, [i & 2, WORD_BYTES + (j & 2), i | 1, WORD_BYTES + (j | 1)])
         for (a, i), (b, j) in (sources[:2], sources[2:])
     ]
     return _permute_bytes(
-        *pairs, [at // 2 * WORD_BYTES + at % 2 + byte % 2 * 2 for at, (_, byte) in enumerate(sources)]
+        low, high, [at // 2 * WORD_BYTES + at % 2 + byte % 2 * 2 for at, (_, byte) in enumerate(sources)]
     )
 
 
@@ -114,6 +116,16 @@ class Vector:
         if self.count == 1 or bits == 32:
             return [word != 0 for word in words]
         return [words[at * bits // 32] & (1 << bits) - 1 << at * bits % 32 != 0 for at in range(self.count)]
+
+    def nonzero_bits(self) -> Value:
+        """The same as a u32, with element i in bit i."""
+        if self.dtype.size == 1 and self.count >= WORD_BYTES:
+            # Carry each byte into its top bit, and let one product gather the four.
+            tops = [((word & 0x7F7F_7F7F) + 0x7F7F_7F7F | word) & 0x8080_8080 for word in self.words]
+            parts = [top * 0x0020_4081 >> 28 << 4 * at for at, top in enumerate(tops)]
+        else:
+            parts = [bit.to(U32) << at for at, bit in enumerate(self.nonzero())]
+        return functools.reduce(operator.or_, parts)
 
 
 def _pack_pair(low: Value, high: Value, dtype: DType) -> Value:

@@ -31,6 +31,12 @@ def transposed_b_fragments(k: Kernel, tile: SwizzledTile) -> Fragments:
     return lambda n, step: load_matrices(tile.at(k.lane % 16, k.lane // 16, MMA_K * step, 2 * n), transpose=True)
 
 
+def held(fragments: Fragments, rows: int, depth: int) -> Fragments:
+    """The same, loaded once and kept in registers."""
+    loaded = {(m, step): fragments(m, step) for m in range(rows // MMA_M) for step in range(depth // MMA_K)}
+    return lambda m, step: loaded[m, step]
+
+
 @dataclass
 class Accumulator:
     """A warp's matrix of f32. Lane 4g + t holds rows g + 8i, and in each the columns 8j + 2t and the next."""
@@ -54,6 +60,12 @@ class Accumulator:
     def column_of(position: int) -> int:
         """How far a row's value at `position` lies past `first_column`."""
         return position // 2 * MMA_N + position % 2
+
+    def scale(self, factors: Sequence[Value]) -> None:
+        """Each row by its own."""
+        for row, factor in zip(self.rows, factors, strict=True):
+            for cell in row:
+                cell *= factor
 
     def add_product(self, a: Fragments, b: Fragments, depth: int, fresh: bool = False) -> None:
         """Add A times B, or with `fresh`, overwrite. B comes in pairs of 8 columns, each loaded once."""

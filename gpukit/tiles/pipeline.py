@@ -39,7 +39,7 @@ def _vectors(
         for across in range(0, tile.columns, lanes):
             spare = (across + lanes) * tile.width > matrix.columns
             exists = all_of(row + down < valid_rows, column < matrix.columns // tile.width - across if spare else None)
-            place = tile.at(row + first + down % tile.period, column, down - down % tile.period, across)
+            place = tile.at(row + first, column, down, across)
             yield place, source + across * tile.width, in_tile, exists
         source += scaled(step, matrix.stride)
 

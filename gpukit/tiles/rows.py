@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+from gpukit.dtypes import DType
 from gpukit.errors import BuildError
 from gpukit.ptx.builder import Kernel
 from gpukit.ptx.pointers import Pointer
@@ -102,3 +103,19 @@ def normaliser(row_sum: Value) -> Value:
 def write_scaled(target: Pointer, values: Sequence[Value], factor: Value, where: Condition = None) -> None:
     """Store `values` times `factor` in one access, cast to the target's type."""
     target.store(Vector.pack([value * factor for value in values], target.dtype), where)
+
+
+class RunningSum:
+    """One thread's maximum, and its sum of exponentials against that, over values that come a few at a time."""
+
+    def __init__(self, k: Kernel, dtype: DType) -> None:
+        self.max, self.sum = k.var(-math.inf, dtype), k.var(0, dtype)
+
+    def add(self, values: Sequence[Value]) -> None:
+        largest = maximum(self.max, fold(maximum, values))
+        self.sum.set(rescale(self.sum, self.max, largest) + fold(operator.add, exp_difference(values, largest)))
+        self.max.set(largest)
+
+    def merged(self, team: Team) -> tuple[Value, Value]:
+        warp_max = team.max([self.max])
+        return team.merge_warps(warp_max, team.sum([rescale(self.sum, self.max, warp_max)]))

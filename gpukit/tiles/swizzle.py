@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from gpukit.errors import BuildError
+from gpukit.dtypes import I32, U32
 from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Value
 from gpukit.targets import BANK_BYTES, BANKS
@@ -39,11 +39,15 @@ class SwizzledTile:
     def at(self, row: Value, column: Value | int, down: int = 0, across: int = 0) -> Pointer:
         """The vector at (row + down, column + across). The constants end up in the instruction's own
         offset where they can, so an unrolled loop needs few addresses. `across` shares no bit with `column`."""
-        if down % self.period:
-            raise BuildError(f"rows step by multiples of {self.period} here, not by {down}")
+        row, down = row + down % self.period, down - down % self.period
         keys = self._keys
         key = row // (self.period // keys) * self.columns_together % keys
         size = self.width * self.start.dtype.size
         place = (row * self.columns + (key ^ column)) * size ^ across % keys * size
         fixed = (down * self.columns + across - across % keys) * self.width
         return replace(self.start, base=self.start.base + place) + fixed
+
+    def nth(self, number: Value) -> Pointer:
+        """The vector with this number, counting along the rows."""
+        row = (number.to(U32) // self.columns).to(I32)
+        return self.at(row, number - row * self.columns)

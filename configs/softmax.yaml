@@ -1,0 +1,13 @@
+op: softmax
+cases:
+  - {name: mixtral-router, rows: 16777216, cols: 8, dtype: f32}
+  - {name: deepseek-v3-router, rows: 1048576, cols: 256, dtype: bf16}
+  - {name: vit-b-scores, rows: 1452144, cols: 197, scale: 0.125, dtype: f16}
+  - {name: bert-scores, rows: 524288, cols: 512, scale: 0.125, mask: padding, dtype: f16}
+  - {name: causal-scores, rows: 16384, cols: 16384, scale: 0.0884, causal: true, dtype: bf16}
+  - {name: imagenet-classes, rows: 262144, cols: 1000, dtype: [f32, f64]}
+  - {name: wide, rows: 65536, cols: 4096, dtype: [f16, f32]}
+  - {name: llama2-vocabulary, rows: 8192, cols: 32000, dtype: [bf16, f32]}
+  - {name: gpt2-vocabulary, rows: 8192, cols: 50257, dtype: [f16, f32]}
+  - {name: llama3-vocabulary, rows: 4096, cols: 128256, dtype: [bf16, f32]}
+  - {name: gemma-vocabulary, rows: 2048, cols: 256000, dtype: bf16}

@@ -1,0 +1,48 @@
+"""`gpukit emit-ptx`: an op's kernels, for reading or for use elsewhere."""
+
+from pathlib import Path
+
+import click
+
+from gpukit.cli.op_commands import ARCH, JSON, SEED, OpGroup, Request, own_target
+from gpukit.cli.output import notice, print_json
+from gpukit.cli.reports import job_fields
+from gpukit.harness import export
+from gpukit.harness.files import check_writable, write_text
+from gpukit.harness.jobs import Job
+
+
+def _emit_ptx(
+    request: Request, output: Path | None, bundle: Path | None, arch: str | None, seed: int, as_json: bool
+) -> None:
+    """Print an op's PTX. The sizes choose the kernel, which then runs at other sizes too.
+
+    --json says how to launch it from C or Rust: its parameters, how they and the grid follow from the
+    sizes, and the conditions that the sizes must meet.
+    """
+    job = Job.of(request.problem(), own_target(arch), request.variant)
+    to_stdout = output == Path("-") or not (output or bundle)
+    if output and not to_stdout:
+        check_writable(output)
+    if bundle:
+        notice(f"Wrote {export.bundle(job, bundle, seed)}")
+    if output and not to_stdout:
+        write_text(output, export.module(job))
+    if as_json:
+        print_json({**job_fields(job), **export.describe(job)})
+    elif to_stdout:
+        click.echo(export.module(job), nl=False)
+
+
+_PATH = click.Path(path_type=Path, readable=False)
+emit_ptx = OpGroup(
+    "emit-ptx",
+    _emit_ptx,
+    [
+        click.Option(["-o", "--output"], type=_PATH, metavar="FILE", help="Write the PTX here."),
+        click.Option(["--bundle"], type=_PATH, metavar="DIR", help="Write all that `gpukit check DIR` needs."),
+        ARCH,
+        SEED,
+        JSON,
+    ],
+)

@@ -1,0 +1,56 @@
+"""`gpukit info`: what this machine has, and what gpukit offers."""
+
+from importlib import metadata
+
+import click
+
+from gpukit.backends.cache import cache_dir
+from gpukit.backends.choice import probe_gpu
+from gpukit.backends.ptxas import find_ptxas, ptxas_version
+from gpukit.cli import reports
+from gpukit.cli.op_commands import JSON, own_target
+from gpukit.cli.output import out, print_json
+from gpukit.dtypes import DTYPES
+from gpukit.ops import OPS
+from gpukit.targets import TARGETS
+
+
+def _installed(package: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=package)), None)
+
+
+@click.command(params=[JSON])
+def info(as_json: bool) -> None:
+    """Show the GPU, the tools and the ops."""
+    probe, ptxas = probe_gpu(), find_ptxas()
+    device = probe.device
+    fields = {
+        "version": _installed("gpukit"),
+        "gpu": device and device.name,
+        "driver": device and device.driver_version,
+        "gpu_problem": probe.problem,
+        "backend": "sim" if device is None else None if probe.problem else "cuda",
+        "arch": own_target(None).name,
+        "pycuda": _installed("pycuda"),
+        "ptxas": ptxas and ptxas_version(),
+        "cache": str(cache_dir()),
+    }
+    if as_json:
+        ops = {name: {"variants": op.variants, "dtypes": list(map(str, op.dtypes))} for name, op in OPS.items()}
+        return print_json({**fields, "targets": list(TARGETS), "ops": ops})
+    found = (
+        device and f"{device.name}, sm_{device.sm}, {device.memory_bytes / 2**30:.0f} GiB, CUDA {device.driver_version}"
+    )
+    rows = {
+        "gpukit": str(fields["version"]),
+        "GPU": found or f"none: {probe.problem}",
+        "backend": "the simulator" if device is None else probe.problem or "CUDA",
+        "target": f"{fields['arch']}, of {', '.join(TARGETS)}",
+        "pycuda": _installed("pycuda") or "not installed",
+        "ptxas": f"{fields['ptxas']} at {ptxas}" if ptxas else 'not found; pip install ".[ptxas]" gives it',
+        "cache": str(cache_dir()),
+    }
+    table = reports.table("op", "variants", "dtypes", left=3)
+    for name, op in OPS.items():
+        table.add_row(name, ", ".join(op.variants), "all" if op.dtypes == DTYPES else ", ".join(map(str, op.dtypes)))
+    out.print(reports.facts(rows), "", table)

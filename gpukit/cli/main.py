@@ -1,0 +1,71 @@
+"""The `gpukit` command. Each subcommand is imported only when it runs, so that --help answers at once."""
+
+import importlib
+import sys
+
+import click
+
+from gpukit.errors import GpukitError, unknown
+
+_COMMANDS = {
+    "run": "Run an op, and verify its result.",
+    "emit-ptx": "Print an op's PTX, or export it for other programs.",
+    "inspect": "Count a kernel's registers, memory traffic and conflicts.",
+    "check": "Find races and bad accesses in any PTX or CUDA kernel.",
+    "bench": "Verify and time the cases of a config.",
+    "info": "Show the GPU, the tools and the ops.",
+}
+_BAD_INPUT, _INTERRUPTED = 2, 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in _COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            raise unknown("command", name, _COMMANDS)
+        identifier = name.replace("-", "_")
+        command: click.Command = getattr(importlib.import_module(f"gpukit.cli.{identifier}"), identifier)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+
+@click.group(
+    "gpukit",
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": lambda t: t.replace("_", "-")},
+)
+@click.version_option(package_name="gpukit", message="gpukit %(version)s")
+def gpukit() -> None:
+    """Generate, compile, launch and verify PTX kernels, with or without a GPU.
+
+    \b
+      gpukit run transpose --rows 1024 --cols 512
+      gpukit emit-ptx ger
+      gpukit bench configs/attention.yaml
+
+    The exit status is 1 for a wrong result or a finding, and 2 for bad input or a missing GPU or tool.
+    """
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        sys.exit(gpukit.main(arguments, "gpukit", standalone_mode=False) or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        message = error.format_message()
+    except click.ClickException as error:
+        message = f"error: {' '.join(error.format_message().split())}"
+    except GpukitError as error:
+        message = f"error: {error}"
+    except MemoryError:
+        message = "error: the problem does not fit in this machine's memory"
+    except click.Abort:
+        sys.exit(_INTERRUPTED)
+    click.echo(message, err=True)
+    sys.exit(_BAD_INPUT)

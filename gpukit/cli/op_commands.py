@@ -1,0 +1,83 @@
+"""Commands that take an op. Each op's flags and help come from its Problem."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import click
+
+from gpukit.backends.choice import BACKENDS, probe_gpu
+from gpukit.errors import UnsupportedError
+from gpukit.ops import OPS, op_named
+from gpukit.ops.options import FLAG
+from gpukit.ops.problem import AnyProblem, as_text
+from gpukit.targets import DEFAULT_TARGET, TARGETS, Target, target_for_device, target_named
+
+ARCH = click.Option(["--arch"], metavar="SM", help=f"{', '.join(TARGETS)}.  [default: the GPU's, else sm_80]")
+BACKEND = click.Option(
+    ["--backend", "backend_name"],
+    type=click.Choice(BACKENDS, case_sensitive=False),
+    default="auto",
+    help="auto takes the GPU if there is one, else the simulator.",
+)
+SEED = click.Option(["--seed"], type=click.IntRange(min=0), metavar="N", default=0, help="For made-up inputs.")
+JSON = click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON object.")
+
+
+@dataclass(frozen=True)
+class Request:
+    op: type[AnyProblem]
+    options: dict[str, Any]  # those that the user gave
+    variant: str | None
+
+    def problem(self) -> AnyProblem:
+        return self.op.create(self.options, {})
+
+
+class OpGroup(click.Group):
+    """Calls `action` with a Request, and with the value of each of `shared`."""
+
+    def __init__(self, name: str, action: Callable[..., None], shared: Sequence[click.Parameter]) -> None:
+        super().__init__(name, help=action.__doc__, subcommand_metavar="OP [OPTIONS]", options_metavar="")
+        self.action, self.shared = action, shared
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(OPS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if ctx.resilient_parsing and name not in OPS:
+            return None
+        op = op_named(name)
+
+        def callback(variant: str | None, **values: Any) -> None:
+            typed = {key: values.pop(key) for key in op.options()}
+            given = {key: op.options()[key].parse(key, str(text)) for key, text in typed.items() if text is not None}
+            self.action(Request(op, given, variant), **values)
+
+        variant = click.Option(["--variant"], metavar="NAME", help=f"{', '.join(op.variants)}.  [default: the fastest]")
+        inputs = f"Inputs: {', '.join(op.inputs + op.side_inputs)}."
+        parameters = [*_flags(op), variant, *self.shared]
+        return click.Command(op.op, callback=callback, params=parameters, help=op.__doc__, epilog=inputs)
+
+
+def _flags(op: type[AnyProblem]) -> list[click.Parameter]:
+    defaults, flags = {field.name: field.default for field in fields(op)}, list[click.Parameter]()
+    for name, option in op.options().items():
+        flag = "--" + name.replace("_", "-")
+        if option.kind is FLAG:
+            flags.append(click.Option([flag], is_flag=True, default=None, help=option.help))
+        else:
+            default = "" if defaults[name] is None else f"  [default: {as_text(defaults[name])}]"
+            flags.append(click.Option([flag], metavar=option.kind.metavar, help=option.help + default))
+    return flags
+
+
+def own_target(arch: str | None) -> Target:
+    """For commands that launch nothing on the GPU, and so need no pycuda."""
+    if arch:
+        return target_named(arch)
+    device = probe_gpu().device
+    try:
+        return target_for_device(device.sm) if device else DEFAULT_TARGET
+    except UnsupportedError:
+        return DEFAULT_TARGET

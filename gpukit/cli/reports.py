@@ -1,0 +1,90 @@
+"""How a job and its verdict are put, in words and in JSON."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from gpukit.backends.ptxas import Assembly
+from gpukit.cli.output import finding_fields
+from gpukit.harness.jobs import Job
+from gpukit.harness.verify import Verdict
+from gpukit.ops.problem import as_text
+
+_COVERAGE = {"full": "every element", "sampled": "a sample of the elements", "reduced": "at a reduced size"}
+
+
+def job_fields(job: Job) -> dict[str, Any]:
+    return {
+        "op": job.problem.op,
+        "arch": job.target.name,
+        "variant": job.config.variant,
+        "dtype": job.problem.dtype.name,
+        "options": job.problem.settings(),
+    }
+
+
+def verdict_fields(verdict: Verdict) -> dict[str, Any]:
+    findings = list(map(finding_fields, verdict.findings))
+    return {"verified": verdict.verified, "coverage": verdict.coverage, "findings": findings}
+
+
+def assembly_fields(assemblies: Sequence[Assembly] | None) -> dict[str, Any]:
+    """Of a plan's kernels together. Null where there is no ptxas."""
+    if assemblies is None:
+        return dict.fromkeys(("registers", "spill_bytes", "ptxas_warnings"))
+    return {
+        "registers": max((assembly.registers for assembly in assemblies), default=0),
+        "spill_bytes": sum(assembly.spill_bytes for assembly in assemblies),
+        "ptxas_warnings": [warning for assembly in assemblies for warning in assembly.warnings],
+    }
+
+
+def verdict_text(verdict: Verdict) -> Text:
+    if verdict.verified:
+        return Text.assemble(("verified", "bold green"), f", {_COVERAGE[verdict.coverage]}")
+    return Text("not verified", "yellow") if verdict.verified is None else Text("WRONG", "bold red")
+
+
+def settings_text(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={as_text(value)}" for name, value in settings.items())
+
+
+def title(job: Job) -> str:
+    """The op, with the options that differ from their defaults, and its sizes in any case."""
+    problem = job.problem
+    shown = {
+        name: value
+        for name, value in problem.settings().items()
+        if name != "dtype" and (value != getattr(type(problem), name) or (type(value) in (int, tuple) and value != 1))
+    }
+    return f"{problem.op} {problem.dtype} {settings_text(shown)}"
+
+
+def duration(microseconds: float) -> str:
+    scale, unit = next((s, u) for s, u in ((1, "us"), (1e3, "ms"), (1e6, "s")) if microseconds < 999.5 * s or u == "s")
+    return f"{microseconds / scale:.3g} {unit}"
+
+
+def rate(job: Job, microseconds: float) -> str:
+    flops = job.problem.flops()
+    return f"{flops / microseconds / 1e6:.4g} TFLOP/s" if flops else f"{job.moved_bytes / microseconds / 1e3:.4g} GB/s"
+
+
+def facts(rows: Mapping[str, str | Text]) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for name, value in rows.items():
+        grid.add_row(name, value)
+    return grid
+
+
+def table(*headers: str, left: int = 1) -> Table:
+    """The first `left` columns are words, and the rest are figures. Nothing is cut off."""
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for number, header in enumerate(headers):
+        result.add_column(header, justify="left" if number < left else "right", overflow="fold")
+    return result

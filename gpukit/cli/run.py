@@ -1,0 +1,129 @@
+"""`gpukit run`: one op, verified."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+from rich.text import Text
+
+from gpukit.backends.base import Backend
+from gpukit.backends.choice import choose_backend
+from gpukit.backends.cuda import Cuda
+from gpukit.cli import reports
+from gpukit.cli.op_commands import ARCH, BACKEND, JSON, SEED, OpGroup, Request
+from gpukit.cli.output import notice, out, print_findings, print_json, progress
+from gpukit.errors import InputError, unknown
+from gpukit.harness.arrays import InputFiles
+from gpukit.harness.files import check_writable
+from gpukit.harness.jobs import Job
+from gpukit.harness.operands import expected_layouts
+from gpukit.harness.running import OWN_KERNELS, Run, run_job
+from gpukit.ops.problem import AnyProblem
+from gpukit.targets import target_named
+
+
+def _run(
+    request: Request,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    arch: str | None,
+    backend_name: str,
+    seed: int,
+    no_verify: bool,
+    as_json: bool,
+) -> None:
+    """Run an op, and verify its result against a float64 reference.
+
+    Inputs that no file gives are made up from the seed. With no GPU, the same PTX runs on the simulator,
+    which also looks for races and bad accesses.
+    """
+    op = request.op
+    only_input = op.inputs[0] if len(op.inputs) == 1 else None
+    files = InputFiles.read(op, _named_paths("--in", inputs, only_input), request.options.get("dtype"))
+    problem = op.create(request.options, files.arrays)
+    destinations = _destinations(problem, outputs)
+    backend = choose_backend(backend_name, OWN_KERNELS)
+    target = target_named(arch) if arch else backend.target
+    job = Job.of(problem, target, request.variant, expected_layouts(problem, files.arrays))
+    if files.arrays and (absent := [name for name in op.inputs if name not in files.arrays]):
+        notice(f"No file gives {' or '.join(absent)}, so random numbers stand in.")
+
+    with progress(op.op) as on_progress:
+        result = run_job(job, backend, files.arrays, seed, not no_verify, on_progress)
+    if result.verdict.verified is not False:
+        for name, path in destinations.items():
+            files.save(name, result.operands.outputs[name], path)
+    elif destinations:
+        notice("The result is wrong, so no file was written.")
+    time_us = _time(job, result, backend)
+
+    if as_json:
+        fields = {"backend": backend.name, **reports.verdict_fields(result.verdict), "time_us": time_us}
+        print_json({**reports.job_fields(job), **fields, **reports.assembly_fields(job.assemblies())})
+    else:
+        _print(job, result, backend, time_us)
+    if result.verdict.verified is False:
+        raise SystemExit(1)
+
+
+def _named_paths(flag: str, values: Sequence[str], default: str | None) -> dict[str, Path]:
+    paths: dict[str, Path] = {}
+    for value in values:
+        name, equals, path = value.partition("=")
+        if not equals or not name.replace("-", "_").isidentifier():
+            if default is None:
+                raise InputError(f"{flag} {value} must say which input it is, as in {flag} NAME={value}")
+            name, path = default, value
+        if not path or (name := name.lower().replace("-", "_")) in paths:
+            raise InputError(f"{flag} names {name} twice" if path else f"{flag} {value} names no file")
+        paths[name] = Path(path).expanduser()  # the shell leaves ~ alone after =
+    return paths
+
+
+def _destinations(problem: AnyProblem, values: Sequence[str]) -> dict[str, Path]:
+    names = [name for name, operand in problem.operands().items() if operand.role != "input"]
+    paths = _named_paths("--out", values, names[0])
+    for name, path in paths.items():
+        if name not in names:
+            raise unknown("output", name, names)
+        check_writable(path)
+    if len({path.resolve() for path in paths.values()}) < len(paths):
+        raise InputError("--out names one file for two outputs")
+    return paths
+
+
+def _time(job: Job, result: Run, backend: Backend) -> float | None:
+    if not isinstance(backend, Cuda) or not job.plan.launches or result.verdict.verified is False:
+        return None
+    with backend.load(job.plan, result.operands.buffers) as resident:
+        return statistics.median(backend.time(resident.launch))
+
+
+def _print(job: Job, result: Run, backend: Backend, time_us: float | None) -> None:
+    where = backend.device_name if isinstance(backend, Cuda) else "the simulator, with its sanitizer"
+    rows: dict[str, str | Text] = {"op": reports.title(job), "variant": f"{job.config.variant}, for {job.target.name}"}
+    if assemblies := job.assemblies():
+        figures = reports.assembly_fields(assemblies)
+        usage = f"{figures['registers']} registers, {figures['spill_bytes']} bytes spilled"
+        rows["ptxas"] = "\n".join([usage, *figures["ptxas_warnings"]])
+    rows |= {"ran on": where, "result": reports.verdict_text(result.verdict)}
+    if time_us:
+        rows["time"] = f"{reports.duration(time_us)}, {reports.rate(job, time_us)}"
+    out.print(reports.facts(rows))
+    print_findings(result.verdict.findings)
+
+
+run = OpGroup(
+    "run",
+    _run,
+    [
+        click.Option(["--in", "inputs"], multiple=True, metavar="NAME=FILE.npy", help="Sets sizes and dtype too."),
+        click.Option(["--out", "outputs"], multiple=True, metavar="[NAME=]FILE.npy", help="Save an output."),
+        ARCH,
+        BACKEND,
+        SEED,
+        click.Option(["--no-verify"], is_flag=True, help="Skip the comparison with the reference."),
+        JSON,
+    ],
+)

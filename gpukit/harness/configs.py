@@ -1,0 +1,128 @@
+"""Benchmark configs: top-level keys are defaults for every case, and a list sweeps."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpukit.errors import InputError, UnsupportedError, unknown
+from gpukit.harness.documents import Node, read_document
+from gpukit.harness.jobs import variant_named
+from gpukit.ops import op_named
+from gpukit.ops.problem import AnyProblem, as_text
+
+VERSION = 1
+MAX_CASES = 10_000
+_TOP_ONLY = ("version", "cases")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    swept: str  # what tells it from the others of its name
+    op: type[AnyProblem]
+    options: Mapping[str, Any]
+    variant: str | None
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.swept}".strip()
+
+    def problem(self) -> AnyProblem:
+        return self.op.create(self.options, {})
+
+
+def read_config(path: Path, overrides: Mapping[str, str] | None = None) -> list[Case]:
+    """`overrides` are values from the command line, which replace the file's."""
+    document = read_document(path)
+    defaults = _fields(document)
+    version, listed = (defaults.pop(key, None) for key in _TOP_ONLY)
+    if version is not None and version.text() != str(VERSION):
+        raise version.error(f"this config has version {version.text()}, and this gpukit reads version {VERSION}")
+    if listed is not None and (listed.is_null or not listed.items()):
+        raise listed.error("cases is empty; list some, or remove it to run the top-level keys as one case")
+    nodes = listed.items() if listed else [Node(path, document.line, {})]
+    sweeps = [_Sweep(node, defaults | _fields(node), overrides or {}, number) for number, node in enumerate(nodes, 1)]
+    if (count := sum(sweep.count for sweep in sweeps)) > MAX_CASES:
+        raise document.error(f"the sweeps make {count:,} cases, above the limit of {MAX_CASES:,}")
+    cases: dict[str, Case] = {}
+    for sweep in sweeps:
+        for case in sweep.cases():
+            if cases.setdefault(case.label, case) is not case:
+                raise sweep.node.error(f"two cases are both called '{case.label}'")
+    return list(cases.values())
+
+
+def select_cases(cases: list[Case], names: tuple[str, ...]) -> list[Case]:
+    for name in names:
+        if not any(name in (case.name, case.label) for case in cases):
+            raise unknown("case", name, dict.fromkeys(case.name for case in cases))
+    return [case for case in cases if not names or case.name in names or case.label in names]
+
+
+def _fields(node: Node) -> dict[str, Node]:
+    """`head-dim` and `head_dim` are one key."""
+    fields: dict[str, Node] = {}
+    for key, value in node.fields().items():
+        if (first := fields.setdefault(key.lower().replace("-", "_"), value)) is not value:
+            raise value.error(f"key '{key}' is given twice, first on line {first.line}")
+    return fields
+
+
+class _Sweep:
+    """One entry of `cases`, with every value that each key takes."""
+
+    def __init__(self, node: Node, fields: dict[str, Node], overrides: Mapping[str, str], number: int) -> None:
+        if "op" not in fields:
+            Node(node.path, node.line, {key: fields[key] for key in fields if ":" in key}).fields(["op"])
+            raise node.error("the key 'op' is missing; it names the op, as in 'op: transpose'")
+        with fields["op"].located():
+            self.op = op_named(fields["op"].text())
+        Node(node.path, node.line, fields).fields(["op", "name", "variant", *self.op.options(), *_TOP_ONLY])
+        if nested := [fields[key] for key in _TOP_ONLY if key in fields]:
+            raise nested[0].error(f"'{nested[0].key}' belongs at the top level, not in a case")
+        self.node, self.name = node, fields["name"].text() if "name" in fields else f"{self.op.op}-{number}"
+        self.values = {key: self._values(key, value) for key, value in fields.items() if key not in ("op", "name")}
+        self.values |= {key: [self._parse(key, text)] for key, text in overrides.items()}
+        self.count = math.prod(map(len, self.values.values()))
+
+    def _parse(self, key: str, text: str) -> Any:
+        return variant_named(self.op, text) if key == "variant" else self.op.options()[key].parse(key, text)
+
+    def _values(self, key: str, node: Node) -> list[Any]:
+        takes_list = key != "variant" and self.op.options()[key].kind.is_list
+
+        def value(item: Node) -> Any:
+            if item.is_null and item.content:  # an explicit null asks for the default
+                return None
+            with item.located():
+                return self._parse(
+                    key, ",".join(map(Node.text, item.items())) if takes_list and item.is_list else item.text()
+                )
+
+        if node.is_list and not node.items():
+            raise node.error(f"{key} is an empty list, which would sweep over nothing")
+        sweeps = node.is_list and (not takes_list or any(item.is_list or item.is_null for item in node.items()))
+        return list(dict.fromkeys(map(value, node.items() if sweeps else [node])))
+
+    def cases(self) -> Iterator[Case]:
+        for values in itertools.product(*self.values.values()):
+            chosen = {key: value for key, value in zip(self.values, values, strict=True) if value is not None}
+            swept = " ".join(filter(None, (_tag(key, v) for key, v in chosen.items() if len(self.values[key]) > 1)))
+            variant = chosen.pop("variant", None)
+            case = Case(self.name, swept, self.op, chosen, variant)
+            try:
+                with suppress(UnsupportedError):  # such a case is skipped when its turn comes
+                    case.problem()
+            except InputError as error:
+                raise self.node.error(f"in case {case.label}, {error}") from None
+            yield case
+
+
+def _tag(key: str, value: object) -> str:
+    if isinstance(value, bool):
+        return key * value
+    return as_text(value) if key in ("dtype", "variant") else f"{key}={as_text(value)}"

@@ -1,0 +1,72 @@
+"""A problem planned for a target, and a smaller one that runs the very same PTX."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from gpukit.backends.ptxas import Assembly, assemble, find_ptxas
+from gpukit.errors import UnsupportedError, unknown
+from gpukit.layouts import Layouts
+from gpukit.ops.problem import AnyProblem, Config
+from gpukit.plan import Plan
+from gpukit.targets import Target
+
+_QUICK_WORK = 3 * 2**20  # about a second on the simulator
+_FLOPS_PER_BYTE = 256  # what the simulator does in the time that it moves one
+
+
+@dataclass(frozen=True)
+class Job:
+    problem: AnyProblem
+    target: Target
+    layouts: Layouts
+    config: Config
+    plan: Plan
+
+    @classmethod
+    def of(
+        cls, problem: AnyProblem, target: Target, choice: str | Config | None = None, layouts: Layouts | None = None
+    ) -> "Job":
+        """`choice` is a variant's name, a whole Config, or None for the default."""
+        layouts = layouts or problem.layouts()
+        if not isinstance(choice, Config):
+            choice = problem.configure(layouts, target, choice and variant_named(type(problem), choice))
+        return cls(problem, target, layouts, choice, problem.plan(layouts, target, choice))
+
+    @property
+    def moved_bytes(self) -> int:
+        return self.problem.moved_bytes(self.layouts)
+
+    @property
+    def ptx(self) -> list[str]:
+        return [launch.entry.ptx for launch in self.plan.launches]
+
+    def changes_from(self, other: "Job") -> dict[str, Any]:
+        theirs = other.problem.settings()
+        return {name: value for name, value in self.problem.settings().items() if theirs.get(name) != value}
+
+    def assemblies(self) -> list[Assembly] | None:
+        """What ptxas makes of each launch's kernel. None where there is no ptxas."""
+        return [assemble(launch.entry, self.target) for launch in self.plan.launches] if find_ptxas() else None
+
+    def reduced(self, work: int = _QUICK_WORK) -> "Job":
+        """Halve run-time extents until the simulator would be quick, or no further step keeps the PTX."""
+        job = self
+        while job.moved_bytes + job.problem.flops() // _FLOPS_PER_BYTE > work:
+            if (smaller := job._smaller()) is None:
+                break
+            job = smaller
+        return job
+
+    def _smaller(self) -> "Job | None":
+        for problem in self.problem.smaller():
+            with suppress(UnsupportedError):
+                if (job := Job.of(problem, self.target, self.config)).ptx == self.ptx:
+                    return job
+        return None
+
+
+def variant_named(op: type[AnyProblem], name: str) -> str:
+    if (variant := name.strip().lower().replace("_", "-")) not in op.variants:
+        raise unknown(f"{op.op} variant", name, op.variants)
+    return variant

@@ -1,0 +1,176 @@
+"""o = softmax(scale * q k^T) v over the keys that each query sees. All are [batch, heads, seq, dim]."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from gpukit.dtypes import BF16, F16, F32, I32, Array, DType, dtype_of
+from gpukit.errors import InputError, UnsupportedError
+from gpukit.layouts import Layout, Layouts
+from gpukit.ops.attention.planner import VARIANTS, AttentionConfig, configure_attention, plan_attention
+from gpukit.ops.attention.visibility import Limits
+from gpukit.ops.masks import ALIGNMENT, MASK, check_mask, made_up_mask, reference_softmax
+from gpukit.ops.options import COUNTS, DTYPE, FLAG, REAL, SIZE, option
+from gpukit.ops.problem import Arrays, Index, Operand, Problem, Reference, Shapes, check_rank, check_scalar, halved
+from gpukit.plan import Plan
+from gpukit.targets import Target
+
+MAX_HEAD_DIM = 256
+_AXES = {"q": ("batch", "heads", "seq", "head_dim"), **dict.fromkeys("kv", ("batch", "kv_heads", "seq_kv", "head_dim"))}
+
+
+@dataclass(frozen=True)
+class Attention(Problem[AttentionConfig]):
+    """Fused attention: o = softmax(scale * q k^T) v."""
+
+    op = "attention"
+    variants = VARIANTS
+    dtypes = (F16, BF16)
+    inputs = ("q", "k", "v")
+    side_inputs = ("mask", "kv_len")
+
+    dtype: DType = option(F16, DTYPE, "f16 or bf16.")
+    batch: int = option(1, SIZE, "Sequences.")
+    heads: int = option(2, SIZE, "Query heads.")
+    kv_heads: int | None = option(None, SIZE, "Key and value heads; divides --heads.  [default: --heads]")
+    seq: int = option(256, SIZE, "Queries.")
+    seq_kv: int | None = option(None, SIZE, "Keys.  [default: --seq]")
+    head_dim: int = option(64, SIZE, f"A multiple of 8, up to {MAX_HEAD_DIM}.")
+    scale: float | None = option(None, REAL, "Multiplies the scores.  [default: 1/sqrt(head dim)]")
+    causal: bool = option(False, FLAG, "Query i sees key j when j <= i + keys - queries.")
+    causal_align: str = option("bottom-right", ALIGNMENT, "With top-left, when j <= i.")
+    window: int | None = option(None, SIZE, "With --causal, keep only the N newest keys.")
+    mask: str = option("none", MASK, "Make up a mask, where no file gives one.")
+    kv_len: tuple[int, ...] | None = option(None, COUNTS, "Keys in use: one count, or one per sequence.")
+    return_lse: bool = option(False, FLAG, "Also give each query's log-sum-exp, as the output lse.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_scalar("scale", self._scale if self.head_dim else 0, self.dtype)
+        if self.head_dim % 8 or not 0 < self.head_dim <= MAX_HEAD_DIM:
+            raise UnsupportedError(f"head_dim must be a multiple of 8 up to {MAX_HEAD_DIM}, not {self.head_dim}")
+        if self.heads and (not self._kv_heads or self.heads % self._kv_heads):
+            raise InputError(f"kv_heads is {self._kv_heads}, which does not divide heads, {self.heads}")
+        if not self.causal and (self.window or self.causal_align != "bottom-right"):
+            raise InputError(f"{'window' if self.window else 'causal_align'} needs causal")
+        if self.kv_len is not None:
+            self._check_lengths(np.array(self.kv_len))
+
+    @property
+    def _kv_heads(self) -> int:
+        return self.heads if self.kv_heads is None else self.kv_heads
+
+    @property
+    def _seq_kv(self) -> int:
+        return self.seq if self.seq_kv is None else self.seq_kv
+
+    @property
+    def _scale(self) -> float:
+        return 1 / math.sqrt(self.head_dim) if self.scale is None else self.scale
+
+    @property
+    def _scores_shape(self) -> tuple[int, ...]:
+        return self.batch, self.heads, self.seq, self._seq_kv
+
+    @classmethod
+    def settled_by(cls, shapes: Shapes, given: Mapping[str, Any]) -> dict[str, Any]:
+        if "kv_len" in shapes and "kv_len" in given:
+            raise InputError("kv_len is given both as an option and as an input")
+        settled: dict[str, int] = {}
+        for name in filter(shapes.__contains__, _AXES):
+            check_rank(f"{name} (batch, heads, seq, dim)", shapes[name], 4, 4)
+            settled = dict(zip(_AXES[name], shapes[name], strict=True)) | settled
+        return settled if "heads" in given or "kv_heads" not in settled else {"heads": settled["kv_heads"], **settled}
+
+    def _check_lengths(self, lengths: Array) -> Array:
+        if not dtype_of(lengths).is_integer:
+            raise InputError(f"kv_len is {dtype_of(lengths)}, and must be integer")
+        if lengths.shape not in ((), (1,), (self.batch,)):
+            raise InputError(f"kv_len has shape {list(lengths.shape)}, and needs one count for each of {self.batch}")
+        if (outside := lengths[(lengths < 0) | (lengths > self._seq_kv)]).size:
+            raise InputError(f"kv_len holds {outside[0]}, outside 0 to seq_kv = {self._seq_kv}")
+        return lengths
+
+    def view(self, name: str, array: Array) -> Array:
+        if name == "kv_len":
+            return self._check_lengths(array)
+        return check_mask(array, self._scores_shape) if name == "mask" else super().view(name, array)
+
+    def operands(self) -> dict[str, Operand]:
+        queries = Layout.dense(self.dtype, (self.batch, self.heads, self.seq, self.head_dim))
+        keys = Layout.dense(self.dtype, (self.batch, self._kv_heads, self._seq_kv, self.head_dim))
+        operands = {"q": Operand(queries), "k": Operand(keys), "v": Operand(keys)}
+        operands |= made_up_mask(self.mask, (self.batch, 1, self.seq, self._seq_kv), (self.batch, 1, 1, self._seq_kv))
+        if (lengths := self.kv_len) is not None:
+            operands["kv_len"] = Operand(Layout.dense(I32, [len(lengths)]), make=lambda _: np.array(lengths, np.int32))
+        operands["o"] = Operand(queries, "output")
+        if self.return_lse:
+            operands["lse"] = Operand(Layout.dense(F32, queries.shape[:3]), "output")
+        return operands
+
+    def configure(self, layouts: Layouts, target: Target, variant: str | None) -> AttentionConfig:
+        return configure_attention(layouts, target)
+
+    def plan(self, layouts: Layouts, target: Target, config: AttentionConfig) -> Plan:
+        limits = Limits(self.causal, self.causal_align == "top-left", self.window is not None)
+        return plan_attention(layouts, self._scale, limits, self.window or 0, target, config)
+
+    def reference_space(self) -> tuple[tuple[int, ...], int]:
+        return self._scores_shape[:3], self._seq_kv * (4 + 2 * self.head_dim // max(self.seq, 1)) + self.head_dim
+
+    def _visible(self, inputs: Arrays, index: Index) -> Array:
+        length = np.broadcast_to(inputs.get("kv_len", self._seq_kv), self.batch)[index[0], None, None, None]
+        query, key = np.arange(self.seq)[index[2], None], np.arange(self._seq_kv)
+        visible: Array = (np.broadcast_to(inputs.get("mask", True), self._scores_shape)[index] != 0) & (key < length)
+        if self.causal:
+            newest = query if self.causal_align == "top-left" else query + length.astype(np.int64) - self.seq
+            visible &= (key <= newest) & (key > newest - (self.window or np.inf))
+        return visible
+
+    def reference(self, inputs: Arrays, index: Index) -> dict[str, Reference]:
+        kv_head = np.arange(self.heads)[index[1]] * self._kv_heads // self.heads
+        q = inputs["q"][index].astype(np.float64)
+        k, v = (inputs[name][index[0], kv_head].astype(np.float64).swapaxes(2, 3) for name in "kv")
+        visible = self._visible(inputs, index)
+        v = np.where(visible.any(axis=2, keepdims=True), v, 0).swapaxes(2, 3)
+        weights, largest, total = reference_softmax(self._scale * q @ k, visible)
+
+        # Relative errors of the weights. The tensor cores may truncate each sum, which is two roundoffs.
+        magnitudes = np.where(weights > 0, abs(self._scale) * np.abs(q) @ np.abs(k), 0)
+        scoring = np.expm1(F32.roundoff * ((self.head_dim / 4 + 16) * magnitudes + 64))
+        summing = (weights * scoring).sum(axis=-1, keepdims=True) + F32.roundoff * self._seq_kv / 2
+        # Each weight is also rounded to 16 bits, in which it may be subnormal.
+        rounding = self.dtype.roundoff * np.maximum(
+            weights, visible * self.dtype.smallest_normal / np.maximum(total, 1)
+        )
+        error = (weights * (scoring + summing) + rounding) @ np.abs(v) * (1 + 4 * self.dtype.roundoff)
+        references = {"o": Reference(weights @ v, error)}
+        if self.return_lse:
+            lse = (largest + np.log(total))[..., 0]
+            references["lse"] = Reference(lse, summing[..., 0] + F32.roundoff * (4 * np.abs(lse) + 32))
+        return references
+
+    def flops(self) -> int:
+        """Both products, over the scores inside the causal, window and length limits."""
+        lengths = np.array(self.kv_len or (self._seq_kv,))[:, None]
+        seen = np.broadcast_to(lengths, (len(lengths), self.seq))
+        if self.causal:
+            end = np.arange(1, self.seq + 1) + (0 if self.causal_align == "top-left" else lengths - self.seq)
+            seen = np.clip(end, 0, lengths) - np.clip(end - (self.window or self.seq + self._seq_kv), 0, lengths)
+        return 4 * self.head_dim * self.heads * int(seen.sum()) * self.batch // len(lengths)
+
+    def smaller(self) -> Iterator[Self]:
+        group = self.heads // self._kv_heads
+        if self.batch > 2:
+            yield replace(self, batch=2, kv_len=self.kv_len and self.kv_len[:2])
+        if self._kv_heads > 2 or group > 2:
+            yield replace(self, heads=min(self._kv_heads, 2) * min(group, 2), kv_heads=min(self._kv_heads, 2))
+        for seq, seq_kv in ((halved(self.seq), halved(self._seq_kv)), (self.seq, halved(self._seq_kv))):
+            if seq_kv < self._seq_kv:
+                lengths = self.kv_len and tuple(length * seq_kv // self._seq_kv for length in self.kv_len)
+                window = self.window and max(1, self.window * seq_kv // self._seq_kv)
+                yield replace(self, seq=seq, seq_kv=seq_kv, kv_len=lengths, window=window)
+        yield from self._with_each_halved("seq") if self.seq_kv else ()

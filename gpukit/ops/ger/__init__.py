@@ -1,0 +1,1 @@
+"""The BLAS rank-one update."""

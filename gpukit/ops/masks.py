@@ -1,0 +1,50 @@
+"""What softmax and attention share on the host: mask options, their checks, and the reference softmax."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpukit.dtypes import BOOL, Array, dtype_of
+from gpukit.errors import InputError
+from gpukit.layouts import Layout
+from gpukit.ops.options import choice
+from gpukit.ops.problem import Operand
+
+ALIGNMENT = choice("causal alignment", "bottom-right", "top-left")
+MASK = choice("mask", "none", "random", "padding")
+
+
+def check_mask(mask: Array, shape: Sequence[int]) -> Array:
+    if not (dtype_of(mask) is BOOL or dtype_of(mask).is_integer):
+        raise InputError(
+            f"the mask is {dtype_of(mask)}, and must be bool or integer, true where a score takes part; "
+            "for an additive mask, pass mask == 0"
+        )
+    pairs = zip(reversed(mask.shape), reversed(shape), strict=False)
+    if mask.ndim > len(shape) or any(own not in (1, wanted) for own, wanted in pairs):
+        raise InputError(f"the mask has shape {list(mask.shape)}, which does not broadcast to {list(shape)}")
+    return mask
+
+
+def made_up_mask(kind: str, random_shape: Sequence[int], padding_shape: Sequence[int]) -> dict[str, Operand]:
+    """`random` hides a quarter of the scores, and `padding` up to half of each row, at its end."""
+
+    def scattered(rng: "np.random.Generator") -> Array:
+        return np.greater(rng.integers(0, 4, random_shape, np.uint8), 0)
+
+    def padded(rng: "np.random.Generator") -> Array:
+        *rows, width = padding_shape
+        return np.arange(width) < rng.integers((width + 1) // 2, width + 1, (*rows, 1))
+
+    makers = {"random": (random_shape, scattered), "padding": (padding_shape, padded)}
+    return {"mask": Operand(Layout.dense(BOOL, makers[kind][0]), make=makers[kind][1])} if kind in makers else {}
+
+
+def reference_softmax(scores: Array, visible: Array) -> tuple[Array, Array, Array]:
+    """The probabilities along the last axis, and each row's maximum and sum of exponentials."""
+    scores = np.where(visible, scores, -np.inf)
+    largest = np.max(scores, axis=-1, keepdims=True, initial=-np.inf)
+    largest[largest == -np.inf] = 0
+    weights = np.exp(scores - largest)
+    total = weights.sum(axis=-1, keepdims=True)
+    return weights / np.where(total == 0, 1, total), largest, total

@@ -1,0 +1,93 @@
+"""The kinds of option that an op has. Each is read from text, so a flag and a YAML value mean the same."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpukit.dtypes import dtype_named
+from gpukit.errors import InputError, unknown
+
+_LARGEST = 2**62
+
+
+@dataclass(frozen=True)
+class Kind:
+    metavar: str
+    parse: Callable[[str], Any]  # raises ValueError with what it expected
+    is_list: bool = False
+
+
+@dataclass(frozen=True)
+class Option:
+    kind: Kind
+    help: str
+
+    def parse(self, name: str, text: str) -> Any:
+        try:
+            return self.kind.parse(text.strip())
+        except InputError:
+            raise
+        except ValueError as expected:
+            raise InputError(f"{name} must be {expected}, not '{text}'") from None
+
+
+def option(default: Any, kind: Kind, help: str) -> Any:
+    """A field of a Problem that is also a flag and a YAML key."""
+    return field(default=default, metadata={"option": Option(kind, help)})
+
+
+def _integer(lowest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[+-]?\d{1,30}(_\d{1,3}){0,9}", text):
+            raise ValueError("a whole number")
+        if not lowest <= int(text) <= _LARGEST:
+            raise ValueError(f"at least {lowest}" if int(text) < lowest else "below 2^62")
+        return int(text)
+
+    return parse
+
+
+def _list_of(lowest: int) -> Callable[[str], tuple[int, ...]]:
+    def parse(text: str) -> tuple[int, ...]:
+        try:
+            return tuple(map(_integer(lowest), re.split(r"\s*[,x]\s*|\s+", text.strip("[]() ").removesuffix(","))))
+        except ValueError as expected:
+            raise ValueError(f"a list such as 2,1,3 in which each is {expected}") from None
+
+    return parse
+
+
+def _real(text: str) -> float:
+    try:
+        if math.isfinite(number := float(text)):
+            return number
+    except ValueError:
+        pass
+    raise ValueError("a finite number")
+
+
+def _truth(text: str) -> bool:
+    for value, words in ((True, ("true", "yes", "on", "1")), (False, ("false", "no", "off", "0"))):
+        if text.lower() in words:
+            return value
+    raise ValueError("true or false")
+
+
+def choice(what: str, *names: str) -> Kind:
+    def parse(text: str) -> str:
+        if (name := text.lower().replace("_", "-")) not in names:
+            raise unknown(what, text, names)
+        return name
+
+    return Kind("|".join(names), parse)
+
+
+SIZE = Kind("N", _integer(1))
+SIZES = Kind("N,N,...", _list_of(1), is_list=True)
+COUNTS = Kind("N,N,...", _list_of(0), is_list=True)
+AXES = Kind("A,A,...", _list_of(-64), is_list=True)
+REAL = Kind("X", _real)
+FLAG = Kind("", _truth)
+DTYPE = Kind("TYPE", dtype_named)

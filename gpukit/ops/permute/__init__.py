@@ -1,0 +1,1 @@
+"""Transposes and permutes: one planner, since each is a copy between two strided views."""

@@ -1,0 +1,63 @@
+"""A copy between two views, reduced to the fewest axes and the widest elements."""
+
+import math
+from dataclasses import dataclass
+
+from gpukit.layouts import Axis, Layout, merge_axes, shared_axes, vector_widths
+
+X, Y = 0, 1  # the source's and the destination's place in an axis's strides
+
+
+@dataclass(frozen=True)
+class Walk:
+    element_bytes: int
+    axes: tuple[Axis, ...]  # y's slowest first
+    aligns: tuple[int, int]
+
+    @classmethod
+    def between(cls, x: Layout, y: Layout) -> "Walk":
+        axes = [axis for axis in shared_axes(x, y) if axis.extent != 1]
+        axes = merge_axes(sorted(axes, key=lambda axis: abs(axis.strides[Y]), reverse=True))
+        return cls(x.dtype.size, tuple(axes) or (Axis(1, (1, 1)),), (x.align, y.align))
+
+    @property
+    def last(self) -> int:
+        """y's fastest axis."""
+        return len(self.axes) - 1
+
+    @property
+    def count(self) -> int:
+        return math.prod(axis.extent for axis in self.axes)
+
+    @property
+    def x_order(self) -> tuple[int, ...]:
+        """The axes from x's fastest to its slowest. One that is broadcast has no run to keep together."""
+        strides = [axis.strides[X] for axis in self.axes]
+        return tuple(sorted(range(self.last, -1, -1), key=lambda a: abs(strides[a]) if strides[a] else math.inf))
+
+    def has_vectors(self, side: int, axis: int, width: int, joined: int | None = None) -> bool:
+        """Whether that side is made of aligned vectors along `axis`, or along `axis` and then `joined`."""
+        if width == 1:
+            return True
+        own, rest = self.axes[axis], [other for a, other in enumerate(self.axes) if a not in (axis, joined)]
+        return (
+            own.strides[side] == 1
+            and self.aligns[side] % (width * self.element_bytes) == 0
+            and (own.extent % width == 0 if joined is None else self.axes[joined].strides[side] == own.extent)
+            and all(other.strides[side] % width == 0 for other in rest)
+        )
+
+    def can_widen(self, width: int) -> bool:
+        return all(self.has_vectors(side, self.last, width) for side in (X, Y))
+
+    def widest(self) -> int:
+        return next(filter(self.can_widen, vector_widths(self.element_bytes)))
+
+    def widened(self, width: int) -> "Walk":
+        """With `width` neighbours that stay neighbours as one element."""
+        if width == 1:
+            return self
+        *outer, inner = self.axes
+        axes = [Axis(axis.extent, tuple(stride // width for stride in axis.strides)) for axis in outer]
+        axes = merge_axes([*axes, Axis(inner.extent // width, (1, 1))])
+        return Walk(self.element_bytes * width, tuple(axes) or (Axis(1, (1, 1)),), self.aligns)

@@ -1,0 +1,176 @@
+"""What every op provides. The harness and the command line know ops only through this."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Generic, Literal, Self, TypeAlias, TypeVar
+
+import numpy as np
+
+from gpukit.dtypes import DTYPES, Array, DType, dtype_of
+from gpukit.errors import InputError, UnsupportedError, unknown
+from gpukit.layouts import Layout, Layouts
+from gpukit.ops.options import Option
+from gpukit.plan import Plan
+from gpukit.targets import Target
+
+Arrays = Mapping[str, Array]
+Index = tuple[slice, ...]
+Shapes = Mapping[str, tuple[int, ...]]
+Maker: TypeAlias = "Callable[[np.random.Generator], Array]"
+
+
+@dataclass(frozen=True)
+class Config:
+    """Every choice that depends on the sizes. With it fixed, a new size needs no new PTX."""
+
+    variant: str
+
+
+@dataclass(frozen=True)
+class Operand:
+    layout: Layout  # the one that it has when gpukit allocates it
+    role: Literal["input", "output", "in-place"] = "input"
+    make: "Maker | None" = None  # its made-up contents, where plain random numbers will not do
+
+
+@dataclass(frozen=True)
+class Reference:
+    values: Array  # float64, or the operand's own type where bits must match
+    error: Array | None = None  # what arithmetic may add to each, before the last rounding; None for equal bits
+
+
+ConfigT = TypeVar("ConfigT", bound=Config)
+
+
+@dataclass(frozen=True)
+class Problem(ABC, Generic[ConfigT]):
+    op: ClassVar[str]
+    variants: ClassVar[tuple[str, ...]]
+    dtypes: ClassVar[tuple[DType, ...]] = DTYPES
+    inputs: ClassVar[tuple[str, ...]]  # those that have the problem's dtype
+    side_inputs: ClassVar[tuple[str, ...]] = ()  # optional, with types of their own
+
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        if self.dtype not in self.dtypes:
+            raise UnsupportedError(f"{self.op} takes {', '.join(map(str, self.dtypes))}, not {self.dtype}")
+
+    @classmethod
+    def options(cls) -> dict[str, Option]:
+        return {field.name: field.metadata["option"] for field in fields(cls) if field.metadata}
+
+    @classmethod
+    def check_input(cls, name: str) -> None:
+        if name not in (names := cls.inputs + cls.side_inputs):
+            raise unknown(f"{cls.op} input", name, names)
+
+    @classmethod
+    def create(cls, given: Mapping[str, Any], arrays: Arrays) -> Self:
+        """From options, and from the inputs that the user has, which settle the sizes and the dtype."""
+        for name in arrays:
+            cls.check_input(name)
+        typed = [arrays[name] for name in cls.inputs if name in arrays]
+        settled = {"dtype": dtype_of(typed[0])} if typed else {}
+        settled |= cls.settled_by({name: array.shape for name, array in arrays.items()}, given)
+        for name, value in settled.items():
+            if given.get(name, value) != value:
+                raise InputError(f"{name} is given as {as_text(given[name])}, but the input has {as_text(value)}")
+        return cls(**{**given, **settled})
+
+    @classmethod
+    @abstractmethod
+    def settled_by(cls, shapes: Shapes, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields that follow from these inputs' shapes."""
+
+    def view(self, name: str, array: Array) -> Array:
+        """The part of a user's array that is this operand. Refuses one that does not fit."""
+        layout = self.operands()[name].layout
+        if dtype_of(array) is not layout.dtype:
+            raise InputError(f"{name} is {dtype_of(array)}, and {self.op} needs {layout.dtype} here")
+        if array.shape != layout.shape:
+            raise InputError(f"{name} has shape {list(array.shape)}, and {self.op} needs {list(layout.shape)} here")
+        return array
+
+    @abstractmethod
+    def operands(self) -> dict[str, Operand]:
+        """Inputs first. The first output is the main one."""
+
+    def layouts(self) -> dict[str, Layout]:
+        return {name: operand.layout for name, operand in self.operands().items()}
+
+    @abstractmethod
+    def configure(self, layouts: Layouts, target: Target, variant: str | None) -> ConfigT:
+        """The default Config, of `variant` or else of the fastest one that the operands allow."""
+
+    def candidates(self, layouts: Layouts, target: Target) -> Iterable[ConfigT]:
+        """What tuning tries besides the default. `plan` refuses any that the operands or the target rule out."""
+        return ()
+
+    @abstractmethod
+    def plan(self, layouts: Layouts, target: Target, config: ConfigT) -> Plan:
+        """Sizes may be traced here: see `gpukit.sizes`."""
+
+    @abstractmethod
+    def reference_space(self) -> tuple[tuple[int, ...], int]:
+        """The outputs' leading axes, over which the reference can be split, and its cost for each position."""
+
+    @abstractmethod
+    def reference(self, inputs: Arrays, index: Index) -> dict[str, Reference]:
+        """`output[index]` for each output, in plain NumPy that shares nothing with the kernels."""
+
+    @abstractmethod
+    def smaller(self) -> Iterator[Self]:
+        """The same problem with one extent about halved, best choice first."""
+
+    def flops(self) -> int:
+        """Zero for an op whose speed is measured in bytes."""
+        return 0
+
+    def moved_bytes(self, layouts: Layouts) -> int:
+        """The least that must cross the memory bus."""
+        twice = [name for name, operand in self.operands().items() if operand.role == "in-place"]
+        return sum(layouts[name].stored_bytes for name in (*layouts, *twice))
+
+    def settings(self) -> dict[str, Any]:
+        """The options that are set, as JSON values."""
+        values = {name: getattr(self, name) for name in self.options()}
+        return {name: v.name if isinstance(v, DType) else v for name, v in values.items() if v is not None}
+
+    def _with_each_halved(self, *names: str) -> Iterator[Self]:
+        for name in sorted(names, key=lambda name: -getattr(self, name)):
+            if (extent := halved(getattr(self, name))) < getattr(self, name):
+                changes: dict[str, Any] = {name: extent}
+                yield replace(self, **changes)
+
+
+AnyProblem = Problem[Any]
+
+
+def halved(extent: int) -> int:
+    """Keeps the remainder by 16, and with it every alignment. An axis of 1 would drop out, so 2 stays."""
+    return extent // 32 * 16 + extent % 16 if extent >= 32 else min(extent, max(extent // 2, 2))
+
+
+def as_text(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+def require(condition: bool, need: str) -> None:
+    """A Config's precondition."""
+    if not condition:
+        raise UnsupportedError(f"this configuration needs {need}")
+
+
+def check_rank(name: str, shape: Sequence[int], lowest: int, highest: int) -> None:
+    if not lowest <= len(shape) <= highest:
+        wanted = str(lowest) if lowest == highest else f"{lowest} to {highest}"
+        raise InputError(f"{name} has shape {list(shape)}, and must have {wanted} {'axis' if highest == 1 else 'axes'}")
+
+
+def check_scalar(name: str, value: float, dtype: DType) -> None:
+    """A scalar reaches the kernel in the type that its arithmetic is done in."""
+    limits = np.finfo(dtype.accumulator.numpy)
+    if value and not float(limits.smallest_normal) <= abs(value) <= float(limits.max) / 2:
+        raise InputError(f"{name} is {value:g}, which is outside the range of {dtype.accumulator}")

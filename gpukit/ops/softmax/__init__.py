@@ -1,0 +1,1 @@
+"""Masked softmax along the last axis."""

@@ -1,0 +1,107 @@
+"""Softmax kernels."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from itertools import chain
+
+from gpukit.dtypes import F64
+from gpukit.ops.softmax.row import Matrix, SoftmaxSpec, Span
+from gpukit.ptx.builder import Built
+from gpukit.ptx.pointers import Pointer
+from gpukit.ptx.values import Value, maximum
+from gpukit.ptx.vectors import Vector
+from gpukit.targets import WARP
+from gpukit.tiles.rows import RunningSum, exp_difference, normaliser, rescale
+
+
+def _scores(spans: Sequence[Span], loaded: Sequence[Vector]) -> list[list[Value]]:
+    return [span.scores(vector) for span, vector in zip(spans, loaded, strict=True)]
+
+
+@cache
+def naive(spec: SoftmaxSpec) -> Built:
+    """One thread per row, which it reads three times. Neighbouring lanes are a whole row apart."""
+    matrix = Matrix(spec, "one thread to each")
+    k, (row,), working = matrix.k, matrix.own_rows(), matrix.scale.dtype
+    largest, total = k.var(-math.inf, working), k.var(0, F64)  # so long a chain of f32 sums would drift
+
+    k.phase("Maximum")
+    with k.loop(0, row.visible) as column:
+        (span,) = row.body(column)
+        largest.set(maximum(largest, *span.scores(span.load())))
+    k.phase("Sum of exponentials")
+    with k.loop(0, row.visible) as column:
+        (span,) = row.body(column)
+        total += exp_difference(span.scores(span.load()), largest)[0].to(F64)
+    k.phase("Normalise")
+    factor = normaliser(total.to(working))
+    with k.loop(0, row.length) as column:
+        (span,) = row.body(column)
+        span.write(exp_difference(span.scores(span.load()), largest), factor)
+    return k.finish()
+
+
+@cache
+def on_chip(spec: SoftmaxSpec) -> Built:
+    """The row is read once, and stays in its team's registers until it is written."""
+    matrix = Matrix(spec, "held in registers")
+    k, team = matrix.k, matrix.team
+
+    k.phase("Load")
+    rows = [[*row.body(), *row.ends()] for row in matrix.own_rows()]
+    loaded = [[span.load() for span in spans] for spans in rows]
+
+    for spans, vectors in zip(rows, loaded, strict=True):
+        k.phase("Scale and mask; exponentials against the warp's maximum")
+        scores = _scores(spans, vectors)
+        warp_max = team.max([*chain(*scores)])
+        weights = [exp_difference(values, warp_max) for values in scores]
+        row_max, row_sum = team.merge_warps(warp_max, team.sum([*chain(*weights)]))
+
+        k.phase("Normalise and store")
+        factor = normaliser(row_sum) if team.size <= WARP else rescale(normaliser(row_sum), warp_max, row_max)
+        for span, values in zip(spans, weights, strict=True):
+            span.write(values, factor)
+    return k.finish()
+
+
+@cache
+def online(spec: SoftmaxSpec) -> Built:
+    """Two passes, for rows too wide for registers. Shared memory keeps as much of the row as it can hold,
+    and only the rest is read again. A thread reads back only what it put there, so needs no barrier."""
+    matrix = Matrix(spec, "in two passes")
+    k, team, (row,), share = matrix.k, matrix.team, matrix.own_rows(), spec.share
+    stash = k.shared("stash", spec.dtypes[0], share.stashed * team.size * share.width) + k.thread * share.width
+
+    def slots(first: Value) -> list[tuple[Pointer, Value]]:
+        turns = range(0, share.vectors * team.size, team.size)
+        start = stash + first * share.width
+        return [(start + turn * share.width, first < share.stashed * team.size - turn) for turn in turns]
+
+    k.phase("First pass: each thread's running maximum and sum")
+    running, ends = RunningSum(k, matrix.scale.dtype), row.ends()
+    end_scores = _scores(ends, [span.load() for span in ends])
+    with k.loop(0, row.vectors, share.vectors * team.size) as first:
+        spans = row.body(first)
+        loaded = [span.load() for span in spans]
+        for (slot, fits), vector in zip(slots(first), loaded, strict=True):
+            slot.store(vector, fits)
+        running.add([*chain(*_scores(spans, loaded))])
+    for scores in end_scores:
+        running.add(scores)
+
+    k.phase("Merge the threads'")
+    row_max, row_sum = running.merged(team)
+    factor = normaliser(row_sum)
+
+    k.phase("Second pass: normalise and store")
+    for span, scores in zip(ends, end_scores, strict=True):
+        span.write(exp_difference(scores, row_max), factor)
+    with k.loop(0, row.vectors, share.vectors * team.size) as first:
+        spans = row.body(first)
+        kept = [(fits, slot.load_vector(share.width, fits)) for slot, fits in slots(first)]
+        loaded = [span.load(unless=fits, instead=vector) for span, (fits, vector) in zip(spans, kept, strict=True)]
+        for span, scores in zip(spans, _scores(spans, loaded), strict=True):
+            span.write(exp_difference(scores, row_max), factor)
+    return k.finish()

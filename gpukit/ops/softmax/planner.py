@@ -1,0 +1,122 @@
+"""Shares a row among threads: part of a warp for a narrow one, a block for a wide one."""
+
+from dataclasses import dataclass, replace
+
+from gpukit.dtypes import F64, UNSIGNED
+from gpukit.layouts import Axis, Layout, Layouts, merge_axes, shared_axes, vector_widths
+from gpukit.ops.problem import Config, require
+from gpukit.ops.softmax import kernels
+from gpukit.ops.softmax.row import Share, SoftmaxSpec
+from gpukit.plan import Plan
+from gpukit.sizes import ceil_div, larger, next_power_of_two
+from gpukit.targets import MAX_BLOCK_THREADS, WARP, Target
+from gpukit.tiles.indexing import Tiling, index_bits
+
+VARIANTS = ("naive", "on-chip", "online")
+
+_BLOCK_THREADS = 128
+_LINE_BYTES = 128  # a team should cover at least this at once
+_RAGGED_VECTORS = 16  # a shorter ragged row would be mostly its two ends
+_MOST_ROWS = 8
+_RESERVED_SHARED_BYTES = 1024  # for the exchange between warps
+
+
+@dataclass(frozen=True)
+class SoftmaxConfig(Config):
+    share: Share
+    index_bits: int = 32
+
+
+def _in_step(layout: Layout, x: Layout, width: int) -> bool:
+    """Whether the operand's rows are contiguous, and meet vector boundaries at the same columns as x's."""
+    steps = zip(layout.shape[:-1], layout.strides, x.strides, strict=False)
+    return (
+        layout.strides[-1] == 1
+        and layout.align % (width * layout.dtype.size) == 0
+        and all(extent == 1 or (own - wanted) % width == 0 for extent, own, wanted in steps)
+    )
+
+
+def _has_vectors(layout: Layout, x: Layout, share: Share) -> bool:
+    """A type wider than x's takes several accesses for each of x's."""
+    width = min(share.width, vector_widths(layout.dtype.size)[0])
+    return _in_step(layout, x, width) if share.ragged else layout.allows_vectors(width)
+
+
+def _access(x: Layout, y: Layout) -> Share:
+    """The widest vectors. Rows that start anywhere still get them, with their two ends done apart."""
+    widths = vector_widths(max(x.dtype.size, y.dtype.size // 2))
+    choices = [Share(width, ragged) for width in widths for ragged in (False, True)]
+    return next(
+        share
+        for share in choices
+        if not share.ragged or x.shape[-1] >= _RAGGED_VECTORS * share.width
+        if _has_vectors(x, x, share) and _has_vectors(y, x, share)
+    )
+
+
+def configure_softmax(layouts: Layouts, target: Target, variant: str | None) -> SoftmaxConfig:
+    x, y = layouts["x"], layouts["y"]
+    bits = index_bits(max(x.count // max(x.shape[-1], 1), x.shape[-1]))
+    if variant == "naive":
+        return SoftmaxConfig("naive", Share(), bits)
+    share = _access(x, y)
+    vectors, vector_bytes = max(x.shape[-1] // share.width, 1), share.width * x.dtype.size
+    # What fits in 64 registers, so that a block of 1024 threads does not spill.
+    held = max(1, (16 if x.dtype is F64 or share.width == 1 else 32) // share.width)
+    ends = 2 * share.width * share.ragged
+    narrowest = max(min(next_power_of_two(vectors), _LINE_BYTES // vector_bytes, WARP), ends)
+    team = max(narrowest, next_power_of_two(ceil_div(vectors, held)))
+    if variant == "on-chip" or (variant is None and team <= MAX_BLOCK_THREADS):
+        most = MAX_BLOCK_THREADS * held * share.width
+        require(team <= MAX_BLOCK_THREADS, f"rows of at most {most} columns; use the online variant")
+        own = ceil_div(vectors, team)
+        rows = min(held // own, _MOST_ROWS) if team <= WARP else 1
+        return SoftmaxConfig("on-chip", replace(share, team=team, vectors=own, rows=rows), bits)
+
+    two_fit = vectors * vector_bytes <= target.sm_shared_bytes // 2 - 12 * 1024
+    team = max(WARP, min(next_power_of_two(ceil_div(vectors, held)), 512 if two_fit else MAX_BLOCK_THREADS))
+    room = (target.block_shared_bytes - _RESERVED_SHARED_BYTES) // (team * vector_bytes)
+    share = replace(share, team=team, vectors=max(1, held // 2), stashed=min(ceil_div(vectors, team), room))
+    return SoftmaxConfig("online", share, bits)
+
+
+def plan_softmax(layouts: Layouts, scale: float, causal: str | None, target: Target, config: SoftmaxConfig) -> Plan:
+    x, y, share = layouts["x"], layouts["y"], config.share
+    if x.count == 0:
+        return Plan()
+    operands = {"x": x, "y": y} | ({"mask": layouts["mask"].broadcast(x.shape)} if "mask" in layouts else {})
+    require(_has_vectors(x, x, share) and _has_vectors(y, x, share), f"aligned vectors of {share.width} elements")
+    cols, queries = x.shape[-1], x.shape[-2] if x.rank > 1 else 1
+    if config.variant == "on-chip":
+        require(cols // share.width <= share.team * share.vectors, "rows that fit its registers")
+
+    walked = dict(operands)
+    if causal:  # a row's number along the second-last axis is one more offset to work out
+        walked["query"] = replace(x, strides=tuple(int(axis == x.rank - 2) for axis in range(x.rank)))
+    axes = merge_axes(shared_axes(*walked.values())[:-1]) or [Axis(1, (0,) * len(walked))]
+    tiling = Tiling.of(tuple(walked), axes, (1,) * len(axes), config.index_bits)
+    rows = tiling.count(axes)
+    require(index_bits(larger(rows, cols)) <= config.index_bits, "fewer than 2^31 rows and columns")
+
+    mask = operands.get("mask")
+    spec = SoftmaxSpec(
+        target,
+        dtypes=(x.dtype, y.dtype, UNSIGNED[mask.dtype.size] if mask else None),
+        contiguous=frozenset(name for name, layout in operands.items() if layout.strides[-1] == 1),
+        mask_vectors=mask is not None and _has_vectors(mask, x, share),
+        causal=causal is not None,
+        tiling=tiling,
+        share=share,
+        threads=max(share.team, _BLOCK_THREADS if config.variant != "online" else 0),
+    )
+    built = {"naive": kernels.naive, "on-chip": kernels.on_chip, "online": kernels.online}[config.variant](spec)
+    arguments = {
+        "rows": rows,
+        "cols": cols,
+        "scale": scale,
+        "diagonal": 0 if causal == "top-left" else cols - queries,
+        **{f"{name}_column_stride": layout.strides[-1] for name, layout in operands.items()},
+        **tiling.arguments(axes),
+    }
+    return Plan((built.launch(ceil_div(rows, spec.rows_per_block), arguments),))

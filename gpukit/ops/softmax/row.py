@@ -1,0 +1,142 @@
+"""A softmax row in global memory, as one member of its team sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpukit.dtypes import I32, I64, DType
+from gpukit.layouts import vector_widths
+from gpukit.ptx.builder import Kernel
+from gpukit.ptx.pointers import Pointer
+from gpukit.ptx.values import Condition, Value, all_of, maximum, minimum, select
+from gpukit.ptx.vectors import Vector
+from gpukit.targets import Target
+from gpukit.tiles.indexing import Axes, Tiling, scaled
+from gpukit.tiles.rows import Team, scale_and_mask, write_scaled
+
+
+@dataclass(frozen=True)
+class Share:
+    """How rows are shared among threads."""
+
+    width: int = 1  # elements per vector
+    ragged: bool = False  # whether a row may start and end between vector boundaries
+    team: int = 1  # threads per row
+    vectors: int = 1  # that a thread holds of a row at once
+    rows: int = 1  # per team
+    stashed: int = 0  # vectors that a thread keeps in shared memory between two passes
+
+
+@dataclass(frozen=True)
+class SoftmaxSpec:
+    target: Target
+    dtypes: tuple[DType, DType, DType | None]  # of x, y and the mask
+    contiguous: frozenset[str]  # the operands whose columns are adjacent
+    mask_vectors: bool
+    causal: bool
+    tiling: Tiling  # of the rows
+    share: Share
+    threads: int
+
+    @property
+    def rows_per_block(self) -> int:
+        return self.threads // self.share.team * self.share.rows
+
+
+class Matrix:
+    """The kernel and its parameters."""
+
+    def __init__(self, spec: SoftmaxSpec, how: str) -> None:
+        doc = f"y = softmax(scale * x) along rows, {how}. Rows are numbered over the other axes, slowest first."
+        self.k = k = Kernel("softmax", spec.target, spec.threads, doc, f"ceil(rows / {spec.rows_per_block})")
+        self.spec, self.team = spec, Team(k, spec.share.team)
+        self.index = I32 if spec.tiling.index_bits == 32 else I64
+        self.widths, self.pointers = {}, {}
+        for name, dtype in zip(("x", "y", "mask"), spec.dtypes, strict=True):
+            if dtype:
+                widest = vector_widths(dtype.size)[0] if name != "mask" or spec.mask_vectors else 1
+                self.widths[name] = min(spec.share.width, widest)
+                self.pointers[name] = (k.output if name == "y" else k.input)(name, dtype, vector=self.widths[name])
+        self.rows, self.cols = k.parameter("rows", self.index), k.parameter("cols", self.index)
+        self.scale = k.parameter("scale", spec.dtypes[0].accumulator)
+        self.diagonal = k.parameter("diagonal", I64, "row i sees up to column i + diagonal") if spec.causal else None
+        self.steps: dict[str, Value | int] = {
+            name: 1 if name in spec.contiguous else k.parameter(f"{name}_column_stride", I64, "in elements")
+            for name in self.pointers
+        }
+        self.axes = Axes(k, spec.tiling)
+
+    def own_rows(self) -> list["Row"]:
+        spec, teams = self.spec, self.spec.threads // self.team.size
+        first = self.k.block.to(self.index) * spec.rows_per_block + self.team.number.to(self.index)
+        return [Row(self, first + teams * turn) for turn in range(spec.share.rows)]
+
+
+class Row:
+    """Aligned vectors between a head and a tail, which are empty unless the row is ragged."""
+
+    def __init__(self, matrix: Matrix, number: Value) -> None:
+        self.matrix, self.share = matrix, matrix.spec.share
+        place, width = matrix.axes.locate(number), self.share.width
+        self.starts = {name: pointer + place.offset(name) for name, pointer in matrix.pointers.items()}
+        self.member = matrix.team.member.to(matrix.index)
+        self.length = self.visible = select(number < matrix.rows, matrix.cols, 0)
+        if matrix.diagonal is not None:
+            seen = maximum(place.offset("query") + matrix.diagonal + 1, 0)
+            self.visible = minimum(seen, self.length.to(I64)).to(matrix.index)
+        self.head: Value | int = 0
+        if self.share.ragged:
+            self.head = minimum(-place.offset("x").to(matrix.index) % width, self.length)
+        self.vectors = (self.length - self.head) // width
+
+    def body(self, first: Value | int = 0) -> list["Span"]:
+        """This thread's vectors, of those from number `first` on."""
+        width, team, own = self.share.width, self.share.team, self.member + first
+        column, left = own * width + self.head, self.vectors - own
+        return [
+            Span(self, column, turn * team * width, width, left > turn * team) for turn in range(self.share.vectors)
+        ]
+
+    def ends(self) -> list["Span"]:
+        """This thread's one element of the head or the tail."""
+        if not self.share.ragged:
+            return []
+        column = self.member + select(self.member < self.head, 0, self.vectors * self.share.width)
+        return [Span(self, column, 0, 1, column < self.length)]
+
+
+@dataclass(frozen=True)
+class Span:
+    """`width` columns of a row, from `column + shift`."""
+
+    row: Row
+    column: Value
+    shift: int
+    width: int
+    exists: Value
+
+    def _accesses(self, name: str) -> list[tuple[Pointer, int]]:
+        step, width = self.row.matrix.steps[name], min(self.width, self.row.matrix.widths[name])
+        first = self.row.starts[name] + scaled(self.column, step)
+        return [(first + scaled(self.shift + at, step), width) for at in range(0, self.width, width)]
+
+    def _sees(self, at: int) -> Value:
+        causal = self.row.matrix.spec.causal
+        return self.exists & (self.row.visible - self.column > self.shift + at) if causal else self.exists
+
+    def load(self, unless: Condition = None, instead: Vector | int = 0) -> Vector:
+        """What lies past a causal limit is not read."""
+        ((pointer, width),) = self._accesses("x")
+        return pointer.load_vector(width, self._sees(0) if unless is None else self._sees(0) & ~unless, instead)
+
+    def scores(self, loaded: Vector) -> list[Value]:
+        matrix = self.row.matrix
+        keep: list[Condition] = [self._sees(at) for at in range(self.width)]
+        if "mask" in matrix.pointers:
+            masks = [pointer.load_vector(width, self._sees(0)) for pointer, width in self._accesses("mask")]
+            bits = [bit for mask in masks for bit in mask.nonzero()]  # false where nothing was read
+            keep = [all_of(seen if matrix.spec.causal else None, bit) for seen, bit in zip(keep, bits, strict=True)]
+        return scale_and_mask(loaded.to(matrix.scale.dtype), matrix.scale, keep)
+
+    def write(self, weights: Sequence[Value], factor: Value) -> None:
+        for number, (pointer, width) in enumerate(self._accesses("y")):
+            write_scaled(pointer, weights[number * width :][:width], factor, self.exists)

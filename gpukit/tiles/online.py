@@ -1,0 +1,46 @@
+"""Softmax over tiles of scores that arrive in turn, for a product that is summed as they do."""
+
+import math
+import operator
+
+from gpukit.dtypes import F32
+from gpukit.ptx.builder import Kernel
+from gpukit.ptx.values import Value, log2, maximum
+from gpukit.ptx.warp import vote
+from gpukit.tiles.mma import QUAD, Accumulator
+from gpukit.tiles.rows import Team, exp2_difference, fold, normaliser
+
+# A row's reference may trail its maximum by this many powers of two, so that `out` is seldom rescaled.
+# The weights then reach 2^8, which f16 holds.
+_SLACK = 8.0
+
+
+class OnlineSoftmax:
+    """Weighs score s by 2^(s * factor - reference), and keeps `out` in step with each row's reference."""
+
+    def __init__(self, k: Kernel, out: Accumulator, factor: Value) -> None:
+        self.k, self.out, self.factor, self.quad = k, out, factor, Team(k, QUAD)
+        self.references = [k.var(-math.inf, F32) for _ in out.rows]
+        self.sums = [k.var(0, F32) for _ in out.rows]  # of this thread's weights alone, until the end
+
+    def weigh(self, scores: Accumulator) -> list[list[Value]]:
+        peaks = [fold(maximum, row) * self.factor for row in scores.rows]
+        outgrown = [peak > reference + _SLACK for peak, reference in zip(peaks, self.references, strict=True)]
+        with self.k.when(vote(fold(operator.or_, outgrown), "any")):
+            corrections = []
+            for peak, reference, total in zip(peaks, self.references, self.sums, strict=True):
+                raised = self.quad.max([peak], running=reference)
+                corrections += exp2_difference([reference], 1.0, raised)
+                total *= corrections[-1]
+                reference.set(raised)
+            self.out.scale(corrections)
+        weights = [exp2_difference(row, self.factor, r) for row, r in zip(scores.rows, self.references, strict=True)]
+        for total, row in zip(self.sums, weights, strict=True):
+            total += fold(operator.add, row)
+        return weights
+
+    def finish(self) -> tuple[list[Value], list[Value]]:
+        """For each row, what normalises `out`, and the natural log of the sum of exponentials."""
+        sums = [self.quad.sum([total]) for total in self.sums]
+        logs = [(reference + log2(total)) * math.log(2) for reference, total in zip(self.references, sums, strict=True)]
+        return [normaliser(total) for total in sums], logs

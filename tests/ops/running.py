@@ -1,0 +1,56 @@
+"""Runs an op as the command line does: on the GPU if there is one, else on the simulator with its sanitizer."""
+
+import functools
+import os
+
+import numpy as np
+
+from gpukit.backends.choice import choose_backend
+from gpukit.dtypes import dtype_named
+from gpukit.harness.jobs import Job
+from gpukit.harness.memory import allocate
+from gpukit.harness.operands import expected_layouts
+from gpukit.harness.running import OWN_KERNELS, run_job
+from gpukit.layouts import Layout
+from gpukit.ops import op_named
+from gpukit.targets import target_named
+
+
+@functools.cache
+def backend():
+    return choose_backend(os.environ.get("GPUKIT_TEST_BACKEND", "auto"), OWN_KERNELS)
+
+
+def job_for(op, arrays=None, outputs=None, variant=None, arch=None, **options):
+    options = {name: dtype_named(value) if name.endswith("dtype") else value for name, value in options.items()}
+    problem = op_named(op).create(options, arrays or {})
+    layouts = expected_layouts(problem, {**(arrays or {}), **(outputs or {})})
+    return Job.of(problem, target_named(arch) if arch else backend().target, variant, layouts)
+
+
+def run(op, arrays=None, outputs=None, variant=None, arch=None, **options):
+    """The outputs, once they have passed the reference and the sanitizer."""
+    if arch and backend().name == "cuda":
+        arch = None  # another target's PTX may not load here
+    job = job_for(op, arrays, outputs, variant, arch, **options)
+    result = run_job(job, backend(), {**(arrays or {}), **(outputs or {})})
+    assert result.verdict.findings == [], job.config
+    assert result.verdict.coverage == "full"
+    return result.operands.outputs
+
+
+def normal(shape, dtype="f32", seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype_named(dtype).numpy)
+
+
+def scattered(rng, values):
+    """The same values at random strides, some reversed, from an address that may be aligned for one element only."""
+    layout = Layout.of(values)
+    order = rng.permutation(values.ndim) if rng.random() < 0.4 else range(values.ndim)
+    strides, size = [0] * values.ndim, int(rng.choice([1, 1, 1, 2]))
+    for axis in reversed(order):
+        strides[axis] = size * int(rng.choice([1, 1, 1, 1, -1]))
+        size = size * values.shape[axis] + int(rng.choice([0, 0, 0, 1, 8]))
+    array = allocate(Layout(layout.dtype, values.shape, tuple(strides), int(rng.choice([16, 16, values.itemsize]))))
+    array[...] = values
+    return array
