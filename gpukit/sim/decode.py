@@ -16,7 +16,7 @@ from gpukit.dtypes import Array
 from gpukit.errors import UnsupportedError
 from gpukit.ptx import ir
 from gpukit.ptx.parser import ptx_error
-from gpukit.sim.symbols import Names, Placed, Register, Target
+from gpukit.sim.symbols import Names, Placed, Register, Symbol, Target
 from gpukit.sim.threads import SPECIAL_REGISTERS, Threads
 
 if TYPE_CHECKING:
@@ -123,6 +123,7 @@ class Decoder:
         self.members: Reader | None = None  # for a warp collective, the lanes that must come together
         self.awaited: Awaited = None  # the same for a barrier, which gathers its members itself
         self.jumps: list[int] = []
+        self.base: Symbol | None = None  # of the address that it accesses
         self.syncs_part_of_block = False
         self.stores: tuple[str, int] | None = None  # the state space and bytes of a write to memory
         self.name, self.types, self.modifiers, row = _match(instruction.opcode)
@@ -164,7 +165,7 @@ class Decoder:
     def constant(self, operand: ir.Operand) -> int:
         return operand if isinstance(operand, int) else self.fail("expected an integer constant")
 
-    def symbol(self, name: str) -> Register | Placed | Target:
+    def symbol(self, name: str) -> Symbol:
         if (symbol := self.names.find(name)) is None:
             if name.startswith(_OTHER_SPECIAL_REGISTERS):
                 self.refuse(f"the special register {name}")
@@ -253,7 +254,7 @@ class Decoder:
         """The state space that is really meant, and the address in it, as int64."""
         if not isinstance(operand, ir.Address) or operand.coordinates:
             self.fail("expected an address in brackets")
-        base = self.symbol(operand.base) if operand.base else None
+        base = self.base = self.symbol(operand.base) if operand.base else None
         if isinstance(base, Register) and operand.base:
             type_name = "s64" if base.bits == 64 else "u32"
             read, offset = self.source(operand.base, type_name), self._literal(operand.offset, type_name)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gpukit.sim.batch import Batch
     from gpukit.sim.program import Program
 
+_PER_WARP_BYTES = 2**18  # the largest buffer whose readers are remembered for each warp apart
 _WINDOW_SPACES = {window // WINDOW_BYTES: space for space, window in GENERIC_WINDOWS.items()}
 
 
@@ -66,7 +67,8 @@ class Memory:
             self.spaces[variable.space].add(region)
 
         device.settle()
-        self.shadows = {region: self._shadow(region) for region in self._watched() if sanitize}
+        inputs = set(device.regions) - self._targets(arguments)
+        self.shadows = {region: self._shadow(region, region in inputs) for region in self._watched() if sanitize}
         device.last_shadows = [shadow for shadow in self.shadows.values() if not shadow.is_shared]
 
     def _region(self, variable: Placed, initial: bytes, copies: int) -> Region:
@@ -81,10 +83,22 @@ class Memory:
     def _watched(self) -> Iterator[Region]:
         return (r for space in ("global", "shared") for r in self.spaces[space].regions if r.writable)
 
-    def _shadow(self, region: Region) -> Shadow:
-        partial = region.space == "shared" and self.program.syncs_part_of_block
+    def _targets(self, arguments: Sequence[bytes]) -> set[Region | None]:
+        """The global regions that this launch may write."""
+        space, through = self.spaces["global"], self.program.stored_through
+        if through is None:
+            return set(space.regions)
+        passed = (
+            data for parameter, data in zip(self.program.variables, arguments, strict=False) if parameter in through
+        )
+        words = (int.from_bytes(data[at : at + 8], "little") for data in passed for at in range(0, len(data) - 7, 8))
+        return {space.nearest(word) for word in words if word >= WINDOW_BYTES}
+
+    def _shadow(self, region: Region, is_input: bool) -> Shadow:
+        affordable = region.space == "shared" or region.size <= _PER_WARP_BYTES
+        partial = affordable and self.program.syncs_part_of_block
         narrowest = self.program.narrowest_store[region.space]
-        return Shadow(region, narrowest, self.clocks, self.report, self.geometry.warps if partial else 1)
+        return Shadow(region, narrowest, self.clocks, self.report, self.geometry.warps if partial else 1, is_input)
 
     def start_batch(self) -> None:
         for region in (*self.spaces["shared"].regions, *self.spaces["local"].regions):

@@ -11,6 +11,7 @@ from gpukit.errors import UnsupportedError, unknown
 from gpukit.ptx import ir
 from gpukit.ptx.parser import parse_module, ptx_error
 from gpukit.sim.decode import RAW, Awaited, Decoder, Form, Reader, Step
+from gpukit.sim.provenance import stored_through
 from gpukit.sim.regions import FUNCTIONS, GENERIC_WINDOWS, MODULE_GLOBALS, RESERVED_SHARED
 from gpukit.sim.symbols import Names, Placed, Register, Target
 from gpukit.sim.threads import SPECIAL_REGISTERS
@@ -54,6 +55,7 @@ class Program:
     variables: Sequence[Placed]  # the kernel's parameters come first
     narrowest_store: dict[str, int]  # bytes, by state space
     syncs_part_of_block: bool  # by a barrier with a thread count, or an mbarrier
+    stored_through: set[Placed] | None  # the parameters that may point at what it writes; None for any
     _reachable: dict[int, bytearray] = field(default_factory=dict, repr=False)
 
     def is_beyond(self, pc: int, other: int) -> bool:
@@ -127,7 +129,9 @@ class _Linker:
         read = {slot for decoder in decoders for slot in decoder.reads}
         used = {name: register for name, register in specials.items() if register.slot in read}
         partial = any(decoder.syncs_part_of_block for decoder in decoders)
-        return Program(self.module, function, ops, self.top.registers, used, self.variables, narrowest, partial)
+        through = stored_through(decoders, self.variables[: len(function.parameters)])
+        registers = self.top.registers
+        return Program(self.module, function, ops, registers, used, self.variables, narrowest, partial, through)
 
     def measure(self, body: Sequence[ir.Statement], callers: tuple[str, ...], depth: int) -> tuple[int, int]:
         """The statements and the levels of nesting that a body has once inlined, found without inlining it."""

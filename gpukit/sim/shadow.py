@@ -15,10 +15,13 @@ _RELATIONS = {1: "two lanes of one warp", 2: "two warps of one block", 3: "two b
 
 
 class Shadow:
-    def __init__(self, region: Region, narrowest: int, clocks: Clocks, report: Report, groups: int) -> None:
-        """No write is below `narrowest` bytes, so no cell need be."""
+    def __init__(
+        self, region: Region, narrowest: int, clocks: Clocks, report: Report, groups: int, is_input: bool
+    ) -> None:
+        """No write is below `narrowest` bytes, so no cell need be. Reads of an input are not remembered."""
         self.region, self.narrowest, self.clocks, self.report = region, narrowest, clocks, report
         self.is_shared = region.space == "shared"
+        self.is_input = is_input
         self.cells = Cells(region)
         self.writes: Array | None = None
         self.visitors = {action: Visitors(self.cells, clocks, groups) for action in ("read", "atomic")}
@@ -37,7 +40,8 @@ class Shadow:
                 self._check_defined(access, stamps, written)
             self._check_order(access, stamps, written, "write", action)
         self._check_visitors(access, stamps, "atomic" if action == "read" else "read", action)
-        self.visitors[action].add(access, stamps, self.floor)
+        if not self.is_input or self.writes is not None or action == "atomic":
+            self.visitors[action].add(access, stamps, self.floor)
 
     def write(self, access: Access, stamps: Array, values: Array, in_flight: bool = False) -> None:
         """Call before the data changes. Unordered stores of one value are harmless, and are let through."""

@@ -1,5 +1,7 @@
 """Races, by happens-before. Each has a twin that differs only in its synchronisation."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -309,3 +311,33 @@ def test_a_copy_may_not_overwrite_what_others_are_reading():
 
 def test_a_copy_must_land_before_its_block_exits():
     assert "still in flight" in run(COPY + COMMIT, {"x": np.zeros(32, "u4")}).finding.message
+
+
+@pytest.mark.parametrize(
+    "pointer",
+    [
+        "selp.b64 d0, x, y, p1;",
+        "sub.u64 d0, x, y; add.u64 d0, d0, y;",
+        "mov.b64 {r4, r5}, x; mov.b64 d0, {r4, r5};",
+        ".local .u64 kept; st.local.u64 [kept], x; ld.local.u64 d0, [kept];",
+        ".local .align 8 .b8 kept[8]; st.local.u64 [kept], x; ld.local.v2.u32 {r4, r5}, [kept]; mov.b64 d0, {r4, r5};",
+        "mov.u64 d1, x_param; ld.param.u64 d0, [d1];",
+    ],
+)
+def test_reads_are_remembered_however_the_stores_come_by_their_pointer(pointer):
+    body = f"setp.eq.u32 p1, tid, 1; ld.global.u32 r0, [x]; {pointer} @p1 st.global.u32 [d0], 1;"
+    assert run(body, {"x": np.zeros(1, "u4"), "y": np.zeros(1, "u4")}).finding.buffer == "x"
+
+
+def test_the_sanitizer_keeps_nothing_for_inputs_and_one_stamp_for_each_vector_written():
+    x, y = np.zeros((2**19, 4), "u4"), output((2**19, 4))
+    body = """ld.global.v4.u32 {r0, r1, r2, r3}, [own_x]; st.global.v4.u32 [own_y], {r0, r1, r2, r3};
+        setp.ne.u32 p0, r0, 0; @p0 st.global.u8 [own_y], 0;"""
+    run_clean(body, {"x": x, "y": y}, block=256)  # so that what the first launch sets up is not measured
+    tracemalloc.start()
+    try:
+        run_clean(body, {"x": x, "y": y}, grid=2048, block=256)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < x.nbytes

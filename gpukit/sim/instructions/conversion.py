@@ -17,14 +17,20 @@ _TO_INTEGRAL: dict[str, Callable[[Array], Array]] = {
     "rmi": np.floor,
     "rpi": np.ceil,
 }
-_FROM_F16 = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 def widen(values: Array) -> Array:
     """A 16-bit float as f32, faster than NumPy's own cast. Wider floats stay as they are."""
-    if values.dtype == np.float16:
-        return _FROM_F16.take(values.view(np.uint16))
-    return (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32) if values.itemsize == 2 else values
+    if values.itemsize > 2:
+        return values
+    bits = values.view(np.int16).astype(np.int32)
+    if values.dtype != np.float16:
+        return (bits << 16).view(np.float32)
+    bits <<= 13
+    bits &= ~0x7000_0000
+    wide = bits.view(np.float32)
+    wide *= 2.0**112  # the difference of the exponents' biases
+    return wide if max(wide.max(), -wide.min()) < 2**16 else values.astype(np.float32)
 
 
 def _clamp_integer(values: Array, dtype: np.dtype[Any]) -> Array:
