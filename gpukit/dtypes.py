@@ -1,9 +1,10 @@
 """Element types, for arrays and for the builder's registers."""
 
+import importlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,15 +17,18 @@ Array = NDArray[Any]
 class DType:
     name: str
     kind: Literal["float", "signed", "unsigned", "bool", "complex"]
-    numpy: np.dtype[Any]
+    size: int
+    numpy_name: str
     aliases: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return self.name
 
-    @property
-    def size(self) -> int:
-        return self.numpy.itemsize
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is BF16:  # it teaches NumPy the type, and takes most of a second that few runs need to spend
+            importlib.import_module("ml_dtypes")
+        return np.dtype(self.numpy_name)
 
     @property
     def bits(self) -> int:
@@ -41,11 +45,11 @@ class DType:
     @property
     def roundoff(self) -> float:
         """The largest relative error of rounding to nearest."""
-        return float(ml_dtypes.finfo(self.numpy).eps) / 2
+        return 2.0 ** -_SIGNIFICAND_BITS[self]
 
     @property
     def smallest_normal(self) -> float:
-        return float(ml_dtypes.finfo(self.numpy).smallest_normal)
+        return 2.0 ** (2 - (1 << self.bits - _SIGNIFICAND_BITS[self] - 1))
 
     @property
     def accumulator(self) -> "DType":
@@ -53,27 +57,28 @@ class DType:
         return F64 if self is F64 else F32
 
 
-F16 = DType("f16", "float", np.dtype(np.float16), ("fp16", "half"))
-BF16 = DType("bf16", "float", np.dtype(ml_dtypes.bfloat16))
-F32 = DType("f32", "float", np.dtype(np.float32), ("fp32", "float"))
-F64 = DType("f64", "float", np.dtype(np.float64), ("fp64", "double"))
-I8 = DType("i8", "signed", np.dtype(np.int8))
-I16 = DType("i16", "signed", np.dtype(np.int16))
-I32 = DType("i32", "signed", np.dtype(np.int32))
-I64 = DType("i64", "signed", np.dtype(np.int64))
-U8 = DType("u8", "unsigned", np.dtype(np.uint8))
-U16 = DType("u16", "unsigned", np.dtype(np.uint16))
-U32 = DType("u32", "unsigned", np.dtype(np.uint32))
-U64 = DType("u64", "unsigned", np.dtype(np.uint64))
-BOOL = DType("bool", "bool", np.dtype(np.bool_))
-C64 = DType("c64", "complex", np.dtype(np.complex64))
+F16 = DType("f16", "float", 2, "float16", ("fp16", "half"))
+BF16 = DType("bf16", "float", 2, "bfloat16")
+F32 = DType("f32", "float", 4, "float32", ("fp32", "float"))
+F64 = DType("f64", "float", 8, "float64", ("fp64", "double"))
+I8 = DType("i8", "signed", 1, "int8")
+I16 = DType("i16", "signed", 2, "int16")
+I32 = DType("i32", "signed", 4, "int32")
+I64 = DType("i64", "signed", 8, "int64")
+U8 = DType("u8", "unsigned", 1, "uint8")
+U16 = DType("u16", "unsigned", 2, "uint16")
+U32 = DType("u32", "unsigned", 4, "uint32")
+U64 = DType("u64", "unsigned", 8, "uint64")
+BOOL = DType("bool", "bool", 1, "bool")
+C64 = DType("c64", "complex", 8, "complex64")
 
 FLOATS = (F16, BF16, F32, F64)
 DTYPES = (*FLOATS, I8, I16, I32, I64, U8, U16, U32, U64, BOOL, C64)
 UNSIGNED = {dtype.size: dtype for dtype in (U8, U16, U32, U64)}
 
-_BY_NAME = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.numpy.name, *dtype.aliases)}
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES}
+_BY_NAME = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.numpy_name, *dtype.aliases)}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES if dtype is not BF16}
+_SIGNIFICAND_BITS = {F16: 11, BF16: 8, F32: 24, F64: 53}
 
 
 def dtype_named(name: str) -> DType:
@@ -85,5 +90,7 @@ def dtype_named(name: str) -> DType:
 
 def dtype_of(array: Array) -> DType:
     if (dtype := _BY_NUMPY.get(array.dtype)) is None:
+        if array.dtype.name == BF16.numpy_name:
+            return BF16
         raise InputError(f"arrays of {array.dtype} are not supported; use {', '.join(map(str, DTYPES))}")
     return dtype

@@ -11,8 +11,7 @@ from gpukit.harness.verify import Verdict, Verifier
 from gpukit.ops.problem import Arrays
 from gpukit.sim.launch import Options
 
-# Our own loops end, however long the row; one that repeats a state is still caught.
-OWN_KERNELS = Options(max_steps=2**62)
+OWN_KERNELS = Options(max_steps=2**32)  # their loops are as long as the problem's rows
 _SANITIZER_BYTES = 24  # per element touched
 
 

@@ -30,7 +30,7 @@ def made_up_mask(kind: str, random_shape: Sequence[int], padding_shape: Sequence
     """`random` hides a quarter of the scores, and `padding` up to half of each row, at its end."""
 
     def scattered(rng: "np.random.Generator") -> Array:
-        return np.greater(rng.integers(0, 4, random_shape, np.uint8), 0)
+        return np.asarray(rng.integers(0, 4, random_shape, np.uint8), bool)
 
     def padded(rng: "np.random.Generator") -> Array:
         *rows, width = padding_shape

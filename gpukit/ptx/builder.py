@@ -27,7 +27,7 @@ from gpukit.ptx.printer import print_module
 from gpukit.ptx.values import Condition, Value, Var, constant, guard, ptx_type
 from gpukit.ptx.warp import ALL_LANES
 from gpukit.sizes import round_up
-from gpukit.targets import MAX_BLOCK_THREADS, STATIC_SHARED_BYTES, WARP, Target
+from gpukit.targets import MAX_BLOCK_THREADS, SM_REGISTERS, STATIC_SHARED_BYTES, WARP, Target
 
 _SHARED_ALIGN = 128  # one row of banks, which swizzles assume
 _DYNAMIC_SHARED = "shared_memory"
@@ -55,14 +55,17 @@ class Kernel:
     """Blocks and grids are one-dimensional: x alone reaches 2^31 - 1 blocks."""
 
     def __init__(
-        self, name: str, target: Target, threads: int, doc: str = "", grid: str = "", blocks_per_sm: int = 0
+        self, name: str, target: Target, threads: int, doc: str = "", grid: str = "", registers: int = 0
     ) -> None:
-        """`doc` and `grid` go in the PTX header. `blocks_per_sm` asks ptxas to leave registers for that many."""
+        """`doc` and `grid` go in the PTX header. `registers` is about how many a thread may use: left to
+        itself, ptxas often saves them by delaying loads, which leaves too few in flight."""
         if not 1 <= threads <= MAX_BLOCK_THREADS:
             raise BuildError(f"a block has 1 to {MAX_BLOCK_THREADS} threads, not {threads}")
         self.name, self.target, self.threads = name, target, threads
         self.code = Code(target)
-        self._doc, self._grid, self._blocks_per_sm = doc, grid, blocks_per_sm
+        self._doc, self._grid = doc, grid
+        most_blocks = min(target.sm_blocks, target.sm_threads // round_up(threads, WARP))
+        self._blocks_per_sm = registers and max(1, min(SM_REGISTERS // registers // threads, most_blocks))
         self._names = {_DYNAMIC_SHARED}
         self._claim(name)
         self._parameters: list[Parameter] = []
@@ -178,7 +181,7 @@ class Kernel:
             self.code.emit("bra", top, guard=guard(counter < stop))
         self._last_when = None
 
-    def exit(self, where: Condition) -> None:
+    def exit(self, where: Condition = None) -> None:
         self.code.emit("ret", guard=guard(where))
 
     def barrier(self) -> None:

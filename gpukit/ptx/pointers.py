@@ -59,12 +59,13 @@ class Pointer:
         code.emit(f"{self._load}.{type_name}", value.register, self.address, guard=guard(where))
         return value
 
-    def load_vector(self, count: int, where: Condition = None, fill: Vector | float = 0) -> Vector:
-        """`count` elements in one access, whose address must be a multiple of its size."""
+    def load_vector(self, count: int, where: Condition = None, fill: Vector | float | None = 0) -> Vector:
+        """`count` elements in one access, whose address must be a multiple of its size.
+        With no `fill`, threads outside `where` get undefined bits, which saves an instruction."""
         code, size = self.base.code, count * self.dtype.size
         suffix = _access_suffix(size)
         words = tuple(Value(code, code.register(U32), U32) for _ in range(ceil_div(size, WORD_BYTES)))
-        if where is not None:
+        if where is not None and fill is not None:
             for word, initial in zip(words, self._fill_words(fill, len(words)), strict=True):
                 code.emit("mov.b32", word.register, operand(initial, U32))
         code.emit(f"{self._load}.{suffix}", _registers(words), self.address, guard=guard(where))

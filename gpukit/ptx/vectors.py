@@ -5,8 +5,6 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from gpukit.dtypes import BF16, F32, U16, U32, DType
 from gpukit.errors import BuildError
 from gpukit.ptx import ir
@@ -14,7 +12,7 @@ from gpukit.ptx.values import Value, instruction, operand, ptx_type
 from gpukit.sizes import ceil_div
 
 WORD_BYTES = 4
-B128 = DType("b128", "unsigned", np.dtype("V16"))  # 16 bytes that are only ever moved
+B128 = DType("b128", "unsigned", 16, "V16")  # 16 bytes that are only ever moved
 
 
 def _permute_bytes(low: Value, high: Value, picks: Sequence[int]) -> Value:

@@ -1,5 +1,7 @@
 """Picks attention's tiles, and the order in which blocks take them."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpukit.dtypes import UNSIGNED
@@ -38,6 +40,11 @@ def configure_attention(layouts: Layouts, target: Target) -> AttentionConfig:
         return target.sm_shared_bytes // (tiles.shared_bytes(dim) + target.reserved_shared_bytes) * tiles.warps
 
     return AttentionConfig("fused", max(fitting, key=lambda tiles: min(resident_warps(tiles), _RESIDENT_WARPS)))
+
+
+def attention_candidates() -> Iterator[AttentionConfig]:
+    for warps, rows, keys in itertools.product((4, 8), (16, 32), (32, 48, 64, 96, 128)):
+        yield AttentionConfig("fused", Tiles(warps, rows, keys))
 
 
 def _stage(name: str, layout: Layout, target: Target) -> tuple[Layout, Plan]:

@@ -10,7 +10,13 @@ import numpy as np
 from gpukit.dtypes import BF16, F16, F32, I32, Array, DType, dtype_of
 from gpukit.errors import InputError, UnsupportedError
 from gpukit.layouts import Layout, Layouts
-from gpukit.ops.attention.planner import VARIANTS, AttentionConfig, configure_attention, plan_attention
+from gpukit.ops.attention.planner import (
+    VARIANTS,
+    AttentionConfig,
+    attention_candidates,
+    configure_attention,
+    plan_attention,
+)
 from gpukit.ops.attention.visibility import Limits
 from gpukit.ops.masks import ALIGNMENT, MASK, check_mask, made_up_mask, reference_softmax
 from gpukit.ops.options import COUNTS, DTYPE, FLAG, REAL, SIZE, option
@@ -113,6 +119,9 @@ class Attention(Problem[AttentionConfig]):
 
     def configure(self, layouts: Layouts, target: Target, variant: str | None) -> AttentionConfig:
         return configure_attention(layouts, target)
+
+    def candidates(self, layouts: Layouts, target: Target) -> Iterator[AttentionConfig]:
+        return attention_candidates()
 
     def plan(self, layouts: Layouts, target: Target, config: AttentionConfig) -> Plan:
         limits = Limits(self.causal, self.causal_align == "top-left", self.window is not None)

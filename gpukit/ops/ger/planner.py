@@ -1,6 +1,8 @@
 """Picks GER's tile. A column-major A is a row-major one with x and y in each other's place."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from gpukit.layouts import Layout, Layouts
 from gpukit.ops.ger import kernels
@@ -8,14 +10,13 @@ from gpukit.ops.ger.kernels import GerSpec, GerTile
 from gpukit.ops.problem import Config, require
 from gpukit.plan import Plan
 from gpukit.sizes import ceil_div, next_power_of_two
-from gpukit.targets import WARP, Target
+from gpukit.targets import VECTOR_BYTES, WARP, Target
 from gpukit.tiles.indexing import Divisor
 
 VARIANTS = ("naive", "tiled")
 
 _ACROSS = {2: 8, 4: 4, 8: 2, 16: 2}  # accesses that a thread makes in each row, by their size
 _IN_FLIGHT = {2: 32, 4: 16, 8: 8, 16: 8}  # and in all
-_REQUEST_BYTES = 256  # what the lanes that share a row should cover together
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,18 @@ def configure_ger(layouts: Layouts, variant: str | None) -> GerConfig:
     a, _ = _row_major(layouts, column_major)
     width = a.vector_width()
     size, vectors = width * a.dtype.size, next_power_of_two(a.shape[1] // width)
-    across = max(1, min(_ACROSS[size], vectors * size // _REQUEST_BYTES, vectors))
+    across = max(
+        1, min(_ACROSS[size], vectors // (4 if size == VECTOR_BYTES else WARP))
+    )  # a request stays in whole sectors
     down = min(_IN_FLIGHT[size] // across, 16)
     return GerConfig("tiled", column_major, GerTile(width, min(vectors // across, WARP), across, down))
+
+
+def ger_candidates(layouts: Layouts) -> Iterator[GerConfig]:
+    default = configure_ger(layouts, None)
+    for lanes, across, down in itertools.product(sorted({default.tile.lanes, WARP, 4 * WARP}), (1, 2, 4), (2, 4, 8)):
+        if 4 <= across * down <= 16:
+            yield replace(default, tile=GerTile(default.tile.width, lanes, across, down))
 
 
 def plan_ger(layouts: Layouts, alpha: float, target: Target, config: GerConfig) -> Plan:

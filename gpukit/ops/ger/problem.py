@@ -9,7 +9,7 @@ import numpy as np
 from gpukit.dtypes import F32, FLOATS, Array, DType
 from gpukit.errors import InputError
 from gpukit.layouts import Layout, Layouts
-from gpukit.ops.ger.planner import VARIANTS, GerConfig, configure_ger, plan_ger
+from gpukit.ops.ger.planner import VARIANTS, GerConfig, configure_ger, ger_candidates, plan_ger
 from gpukit.ops.options import DTYPE, REAL, SIZE, choice, option
 from gpukit.ops.problem import Arrays, Index, Operand, Problem, Reference, Shapes, check_rank, check_scalar
 from gpukit.plan import Plan
@@ -93,6 +93,9 @@ class Ger(Problem[GerConfig]):
 
     def configure(self, layouts: Layouts, target: Target, variant: str | None) -> GerConfig:
         return configure_ger(layouts, variant)
+
+    def candidates(self, layouts: Layouts, target: Target) -> Iterator[GerConfig]:
+        return ger_candidates(layouts)
 
     def plan(self, layouts: Layouts, target: Target, config: GerConfig) -> Plan:
         return plan_ger(layouts, self.alpha, target, config)

@@ -5,7 +5,8 @@ It assumes no alignment, and keeps both sides coalesced when no single axis is l
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -15,7 +16,7 @@ from gpukit.ops.permute.kernels import THREADS, CopySpec
 from gpukit.ops.permute.walk import Walk
 from gpukit.ptx.builder import Built, Kernel
 from gpukit.ptx.pointers import Pointer
-from gpukit.ptx.values import Condition, all_of
+from gpukit.ptx.values import Condition, Value, all_of
 from gpukit.sizes import ceil_div, next_power_of_two
 from gpukit.targets import BANK_BYTES, BANKS
 from gpukit.tiles.indexing import Place, scaled
@@ -34,7 +35,7 @@ def choose_box(walk: Walk, most_elements: int) -> tuple[int, ...]:
             for axis in order:
                 extent = max(walk.axes[axis].extent, 1)
                 whole = extent if extent <= _NARROW else next_power_of_two(extent)
-                box[axis] = max(box[axis], min(whole, next_power_of_two(run)))
+                box[axis] = max(box[axis], whole if whole < 2 * next_power_of_two(run) else next_power_of_two(run))
                 run = ceil_div(run, box[axis])
         return tuple(box)
 
@@ -54,14 +55,19 @@ def _thread_box(box: Sequence[int], order: Sequence[int]) -> dict[int, int]:
     return counts
 
 
+def _per_word(element_bytes: int) -> int:
+    return ceil_div(BANK_BYTES, element_bytes)
+
+
 def _wavefronts(threads: dict[int, int], strides: Sequence[int], element_bytes: int) -> int:
-    """What one access by the whole block costs in shared memory."""
+    """What one access by the whole block costs in shared memory, summed over the places in a word that it may start."""
     numbers = np.arange(math.prod(threads.values()))
     coordinates = np.unravel_index(numbers, list(threads.values()), order="F")
     offsets = np.array([strides[axis] for axis in threads]) @ np.array(coordinates)
     lanes = lanes_per_phase(element_bytes)
-    words = offsets * element_bytes // max(element_bytes, BANK_BYTES)
-    phases, distinct = np.divmod(np.unique(numbers // lanes << 32 | words), 1 << 32)
+    starts = np.arange(_per_word(element_bytes))[:, None]
+    words = (offsets + starts) // len(starts)
+    phases, distinct = np.divmod(np.unique((numbers + starts * THREADS) // lanes << 32 | words), 1 << 32)
     per_bank = np.bincount(phases * lanes + distinct % lanes, minlength=(phases[-1] + 1) * lanes)
     return int(per_bank.reshape(-1, lanes).max(axis=1).sum())
 
@@ -81,47 +87,66 @@ def _padded_strides(box: Sequence[int], orders: Sequence[Sequence[int]], element
                 continue
             if (cost := sum(_wavefronts(threads, strides, element_bytes) for threads in thread_boxes)) < best_cost:
                 best, best_cost = strides, cost
-            if best_cost == fewest:
+            if best_cost == fewest * _per_word(element_bytes):
                 return best
     return best
 
 
-def _elements(
-    k: Kernel, place: Place, order: Sequence[int], operand: str, start: Pointer, tile: Pointer, strides: Sequence[int]
-) -> Iterator[tuple[Pointer, Pointer, Condition]]:
-    """A thread's share of the box: each element's place in the operand and in the tile, and whether it exists."""
-    box, own_strides = place.axes.tiling.tile, place.axes.strides[operand]
-    threads = _thread_box(box, order)
-    start, rest, room = start + place.offset(operand), k.thread.to(U32), {}
-    for axis in (axis for axis in order if box[axis] > 1):
-        coordinate, rest = (rest % threads[axis]).to(I32), rest // threads[axis]
-        start, tile = start + scaled(coordinate, own_strides[axis]), tile + coordinate * strides[axis]
-        room[axis] = place.valid(axis) - coordinate
-    active = k.thread < math.prod(threads.values()) if math.prod(threads.values()) < THREADS else None
-    slowest_first = list(room)[::-1]
-    for steps in itertools.product(*(range(0, box[axis], threads[axis]) for axis in slowest_first)):
-        element, slot, exists = start, tile, active
-        for axis, step in sorted(zip(slowest_first, steps, strict=True), key=lambda at: threads[at[0]] < box[at[0]]):
-            element, slot = element + scaled(step, own_strides[axis]), slot + step * strides[axis]
-            exists = all_of(exists, room[axis] > step)
-        yield element, slot, exists
+@dataclass(frozen=True)
+class _Side:
+    """x or y, and the tile, as a thread walks them in that operand's order."""
+
+    start: Pointer
+    strides: Sequence[Value | int]
+    tile: Pointer
+    tile_strides: Sequence[int]
+    order: Sequence[int]
+
+    def elements(self, k: Kernel, place: Place, whole: bool) -> list[tuple[Pointer, Pointer, Condition]]:
+        """Each one's place in the operand and in the tile, and whether it exists."""
+        box = place.axes.tiling.tile
+        threads, start, tile, rest, room = _thread_box(box, self.order), self.start, self.tile, k.thread.to(U32), {}
+        for axis in (axis for axis in self.order if box[axis] > 1):
+            at, rest = (rest % threads[axis]).to(I32), rest // threads[axis]
+            start, tile = start + scaled(at, self.strides[axis]), tile + at * self.tile_strides[axis]
+            room[axis] = (box[axis] if whole else place.valid(axis)) - at
+        active = k.thread < math.prod(threads.values()) if math.prod(threads.values()) < THREADS else None
+        places = [(start, tile, active)]
+        for axis in sorted([*room][::-1], key=lambda axis: threads[axis] < box[axis]):
+            count, earlier, places = threads[axis], places, []
+            for element, slot, exists in earlier:
+                for step in range(0, box[axis], count):
+                    inside = None if whole and step + count <= box[axis] else room[axis] > step
+                    places.append((element, slot + step * self.tile_strides[axis], all_of(exists, inside)))
+                    element += scaled(count, self.strides[axis])
+        return places
 
 
 @cache
 def packed(spec: CopySpec) -> Built:
     box, y_order = spec.tiling.tile, range(len(spec.x_order) - 1, -1, -1)
-    k, x, y, axes = spec.begin(THREADS, f"through a box of {' x '.join(map(str, box))}")
+    k, x, y, axes = spec.begin(
+        THREADS, f"through a box of {' x '.join(map(str, box))}", registers=64 if spec.element_bytes == 1 else 48
+    )
     strides = _padded_strides(box, (spec.x_order, y_order), spec.element_bytes)
     tile = k.shared("tile", spec.dtype, max(stride * extent for stride, extent in zip(strides, box, strict=True)))
     place = axes.locate(k.block)
+    source = _Side(x + place.offset("x"), axes.strides["x"], tile, strides, spec.x_order)
+    target = _Side(y + place.offset("y"), axes.strides["y"], tile, strides, y_order)
 
-    k.phase("Load the box in x's order")
-    share = _elements(k, place, spec.x_order, "x", x, tile, strides)
-    for slot, element, exists in [(slot, source.load_vector(1, exists), exists) for source, slot, exists in share]:
-        slot.store(element, exists)
-    k.barrier()
+    def move(whole: bool) -> None:
+        k.phase(f"Load {'a whole box' if whole else 'a box at an edge'} in x's order")
+        share = source.elements(k, place, whole)
+        for slot, value, exists in [(slot, at.load_vector(1, exists, None), exists) for at, slot, exists in share]:
+            slot.store(value, exists)
+        k.barrier()
+        k.phase("Store it in y's order")
+        for element, slot, exists in target.elements(k, place, whole):
+            element.store(slot.load_vector(1, exists, None), exists)
 
-    k.phase("Store it in y's order")
-    for target, slot, exists in _elements(k, place, y_order, "y", y, tile, strides):
-        target.store(slot.load_vector(1, exists), exists)
+    # With single elements, the guards would be most of the work.
+    with k.when(all_of(*(place.valid(axis) == extent for axis, extent in enumerate(box)))):
+        move(whole=True)
+        k.exit()
+    move(whole=False)
     return k.finish()

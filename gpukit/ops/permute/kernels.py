@@ -1,5 +1,6 @@
 """Kernels that copy x to y, where the two differ only in their strides."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -8,7 +9,7 @@ from gpukit.dtypes import I64, UNSIGNED, DType
 from gpukit.ops.permute.walk import X
 from gpukit.ptx.builder import Built, Kernel
 from gpukit.ptx.pointers import Pointer
-from gpukit.ptx.values import Value, select
+from gpukit.ptx.values import Condition, Value, all_of, select
 from gpukit.ptx.vectors import B128, Vector
 from gpukit.targets import WARP, Target
 from gpukit.tiles.indexing import Axes, Tiling, scaled
@@ -30,10 +31,12 @@ class CopySpec:
     def dtype(self) -> DType:
         return UNSIGNED.get(self.element_bytes, B128)
 
-    def begin(self, threads: int, how: str, tiles_per_block: int = 1) -> tuple[Kernel, Pointer, Pointer, Axes]:
+    def begin(
+        self, threads: int, how: str, tiles_per_block: int = 1, registers: int = 0
+    ) -> tuple[Kernel, Pointer, Pointer, Axes]:
         doc = f"Copies x to y, {how}. The axes are y's, slowest first, after neighbours have merged."
         grid = self.tiling.formula if tiles_per_block == 1 else f"ceil(tiles / {tiles_per_block})"
-        k = Kernel(self.name, self.target, threads, doc, grid)
+        k = Kernel(self.name, self.target, threads, doc, grid, registers)
         x, y = k.input("x", self.dtype, vector=self.vector), k.output("y", self.dtype, vector=self.vector)
         return k, x, y, Axes(k, self.tiling)
 
@@ -55,7 +58,7 @@ def copy(spec: CopySpec, runs: int) -> Built:
     inner, length = len(spec.x_order) - 1, spec.tiling.tile[-1]
     lanes = min(length, WARP)
     teams = THREADS // lanes
-    k, x, y, axes = spec.begin(THREADS, f"in runs of {length}", teams * runs)
+    k, x, y, axes = spec.begin(THREADS, f"in runs of {length}", teams * runs, registers=64)
     tiles = k.parameter("tiles", I64, spec.tiling.formula)
     x_step, y_step = axes.strides["x"][inner], axes.strides["y"][inner]
     first, lane = k.block.to(I64) * (teams * runs) + (k.thread // lanes).to(I64), k.thread % lanes
@@ -69,7 +72,9 @@ def copy(spec: CopySpec, runs: int) -> Built:
         target = y + place.offset("y") + scaled(lane, y_step)
         for at in range(0, length, lanes):
             exists = valid - lane > at
-            stores.append((target + scaled(at, y_step), (source + scaled(at, x_step)).load_vector(1, exists), exists))
+            stores.append(
+                (target + scaled(at, y_step), (source + scaled(at, x_step)).load_vector(1, exists, None), exists)
+            )
 
     k.phase("Store")
     for target, element, exists in stores:
@@ -77,50 +82,72 @@ def copy(spec: CopySpec, runs: int) -> Built:
     return k.finish()
 
 
-def _cover(k: Kernel, fast: int, slow: int) -> Iterator[tuple[Value, Value, tuple[int, int]]]:
-    """A thread's places in a grid of powers of two: its first, and each constant step from there."""
-    lanes = min(fast, k.threads)
-    for slow_step in range(0, slow, k.threads // lanes):
-        for fast_step in range(0, fast, lanes):
-            yield k.thread % lanes, k.thread // lanes, (fast_step, slow_step)
+@dataclass(frozen=True)
+class _Coordinate:
+    """A thread's own part, and a constant step that costs no instruction."""
+
+    own: Value
+    step: int
+
+    def __mul__(self, factor: int) -> "_Coordinate":
+        return _Coordinate(self.own * factor, self.step * factor)
+
+    def __add__(self, other: "_Coordinate | int") -> "_Coordinate":
+        if isinstance(other, int):
+            return _Coordinate(self.own, self.step + other)
+        return _Coordinate(self.own + other.own, self.step + other.step)
+
+
+def _cover(k: Kernel, *extents: int) -> Iterator[list[_Coordinate]]:
+    """A thread's places in a grid of powers of two, whose fastest axis comes first."""
+    below = [math.prod(extents[:axis]) for axis in range(len(extents))]
+    for first in range(0, math.prod(extents), k.threads):
+        yield [
+            _Coordinate(k.thread // b % extent, first // b % extent) for b, extent in zip(below, extents, strict=True)
+        ]
 
 
 @cache
 def tiled(spec: CopySpec) -> Built:
     """A thread transposes squares of vectors in its registers. Shared memory then regroups the
-    vectors, so that a warp writes along y's rows just as it read along x's."""
-    width, along_x, along_y = spec.vector, spec.x_order[0], len(spec.x_order) - 1
-    across, down = (spec.tiling.tile[axis] // width for axis in (along_x, along_y))  # squares in a tile
-    threads = min(across * down, THREADS)
+    vectors, so that a warp writes along y's rows just as it read along x's. Small matrices share a tile."""
+    width, extents, along_x, along_y = spec.vector, spec.tiling.tile, spec.x_order[0], len(spec.x_order) - 1
+    stacked = [axis for axis in range(along_y) if axis != along_x and extents[axis] > 1]
+    across, down, layers = extents[along_x] // width, extents[along_y] // width, math.prod(extents[a] for a in stacked)
+    threads = min(across * down * layers, THREADS)
     k, x, y, axes = spec.begin(threads, f"through a swizzled tile of {down * width} x {across * width}")
-    x_strides, y_strides = axes.strides["x"], axes.strides["y"]
-    place = axes.locate(k.block)
-    valid_across, valid_down = place.valid(along_x), place.valid(along_y)
-    together = max(1, lanes_per_phase(width * spec.element_bytes) // across)
-    tile = SwizzledTile(k.shared("tile", spec.dtype, across * down * width**2), width, down, together)
+    place, together = axes.locate(k.block), max(1, lanes_per_phase(width * spec.element_bytes) // across)
+    tile = SwizzledTile(k.shared("tile", spec.dtype, math.prod(extents)), width, down, together)
+
+    def locate(name: str, start: Pointer, *coordinates: _Coordinate) -> tuple[Pointer, Condition]:
+        along = list(zip((along_x, along_y, *stacked), coordinates, strict=False))
+        start += place.offset(name)
+        for part in ("own", "step"):
+            for axis, coordinate in along:
+                start += scaled(getattr(coordinate, part), axes.strides[name][axis])
+        return start, all_of(*(place.valid(axis) - at.own > at.step for axis, at in along))
+
+    def slot(square: _Coordinate, column: _Coordinate | int, j: _Coordinate, layer: _Coordinate) -> Pointer:
+        row = square + column * across + layer * (across * width)
+        return tile.at(row.own, j.own, row.step, j.step)
 
     k.phase("Load squares along x's rows")
     squares = []
-    for i, j, (step_i, step_j) in _cover(k, across, down):
-        corner = x + place.offset("x") + scaled(i * width, x_strides[along_x]) + scaled(j * width, x_strides[along_y])
-        corner += scaled(step_i * width, x_strides[along_x])
-        exists = (valid_across - i * width > step_i * width) & (valid_down - j * width > step_j * width)
-        rows = [corner + scaled(step_j * width + row, x_strides[along_y]) for row in range(width)]
-        squares.append((i + step_i, j + step_j, [row.load_vector(width, exists) for row in rows]))
+    for i, j, layer in _cover(k, across, down, layers):
+        corner, exists = locate("x", x, i * width, j * width, layer)
+        rows = [corner + scaled(row, axes.strides["x"][along_y]) for row in range(width)]
+        squares.append((i, j, layer, [row.load_vector(width, exists, None) for row in rows]))
 
-    k.phase("Transpose each in registers. Column c of square i becomes row c * across + i of the tile")
-    for i, j, rows_of_x in squares:
+    k.phase("Transpose each in registers")
+    for i, j, layer, loaded in squares:
         for column in range(width):
-            tile.at(i, j, down=column * across).store(Vector.gather([(row, column) for row in rows_of_x]))
+            slot(i, column, j, layer).store(Vector.gather([(row, column) for row in loaded]))
     k.barrier()
 
     k.phase("Store along y's rows")
-    for j, row, (step_j, step_row) in _cover(k, down, across * width):
-        y_row, y_step = row % across * width + row // across, step_row % across * width + step_row // across
-        target = y + place.offset("y") + scaled(y_row, y_strides[along_x]) + scaled(j * width, y_strides[along_y])
-        target = target + scaled(y_step, y_strides[along_x]) + scaled(step_j * width, y_strides[along_y])
-        exists = (valid_across - y_row > y_step) & (valid_down - j * width > step_j * width)
-        target.store(tile.at(row, j, step_row, step_j).load_vector(width), exists)
+    for j, i, within, layer in _cover(k, down, across, width, layers):
+        target, exists = locate("y", y, i * width + within, j * width, layer)
+        target.store(slot(i, within, j, layer).load_vector(width), exists)
     return k.finish()
 
 
@@ -147,7 +174,7 @@ def interleave(spec: CopySpec, pixel_side: int) -> Built:
 
     if pixel_side == X:
         k.phase("Load pixels")
-        for slot, vector in [(slot, source.load_vector(width, exists)) for source, slot, exists in spread]:
+        for slot, vector in [(slot, source.load_vector(width, exists, None)) for source, slot, exists in spread]:
             slot.store(vector)
         k.barrier()
         k.phase("Pick each channel out of them, and store its plane")
@@ -157,7 +184,7 @@ def interleave(spec: CopySpec, pixel_side: int) -> Built:
             plane.store(Vector.gather([(pixels[which], at) for which, at in picks]), k.thread < vectors)
     else:
         k.phase("Load a vector of each plane, and weave them into pixels")
-        loaded = [plane.load_vector(width, k.thread < vectors) for plane in planes]
+        loaded = [plane.load_vector(width, k.thread < vectors, None) for plane in planes]
         for number, slot in enumerate(own):
             picks = (divmod(number * width + at, channels) for at in range(width))
             slot.store(Vector.gather([(loaded[channel], pixel) for pixel, channel in picks]))

@@ -1,7 +1,8 @@
 """Picks the kernel and the tile for a copy between two strided views."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from gpukit.layouts import Layout, vector_widths
@@ -12,7 +13,7 @@ from gpukit.ops.problem import Config, require
 from gpukit.plan import AddressOf, Argument, Plan
 from gpukit.ptx.builder import Built
 from gpukit.sizes import ceil_div, next_power_of_two
-from gpukit.targets import BANK_BYTES, VECTOR_BYTES, WARP, Target
+from gpukit.targets import BANK_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Target
 from gpukit.tiles.indexing import Tiling, index_bits
 
 VARIANTS = ("naive", "copy", "tiled", "packed")
@@ -34,10 +35,18 @@ class CopyConfig(Config):
 
 
 def configure_copy(x: Layout, y: Layout, variant: str | None) -> CopyConfig:
-    walk = Walk.between(x, y)
-    widen = 1 if variant == "naive" else walk.widest()
-    walk = walk.widened(widen)
-    config = _CONFIGURE[variant](walk) if variant else _fastest(walk)
+    return _configured(Walk.between(x, y), _CONFIGURE[variant] if variant else _fastest)
+
+
+def copy_candidates(x: Layout, y: Layout) -> Iterator[CopyConfig]:
+    for configure in (_copy, _tiled, _packed):
+        for scale in (0.5, 1, 2):
+            yield _configured(Walk.between(x, y), functools.partial(configure, scale=scale))
+
+
+def _configured(walk: Walk, configure: Callable[[Walk], CopyConfig]) -> CopyConfig:
+    widen = 1 if configure is _naive else walk.widest()
+    config = configure(walk := walk.widened(widen))
     return replace(config, widen=widen, index_bits=index_bits(_tiling(walk, config).count(walk.axes)))
 
 
@@ -95,8 +104,8 @@ def _naive(walk: Walk) -> CopyConfig:
     return CopyConfig("naive", (1,) * len(walk.axes))
 
 
-def _copy(walk: Walk) -> CopyConfig:
-    per_thread = _COPIES_PER_THREAD[walk.element_bytes]
+def _copy(walk: Walk, scale: float = 1) -> CopyConfig:
+    per_thread = int(scale * _COPIES_PER_THREAD[walk.element_bytes])
     run = min(next_power_of_two(walk.axes[-1].extent), WARP * per_thread)
     return CopyConfig("copy", (1,) * walk.last + (run,), runs=min(per_thread // ceil_div(run, WARP), 8))
 
@@ -114,15 +123,20 @@ def _transposes_vectors(walk: Walk, width: int) -> bool:
     return walk.has_vectors(X, walk.x_order[0], width) and walk.has_vectors(Y, walk.last, width)
 
 
-def _tiled(walk: Walk) -> CopyConfig:
-    """As square as the extents allow. Where one axis is short, the tile grows along the other."""
+def _tiled(walk: Walk, scale: float = 1) -> CopyConfig:
+    """As square as the extents allow. Where one axis is short, the tile grows along the other,
+    and where both are, along a third."""
     size, (along_x, along_y) = walk.element_bytes, _fast_axes(walk, X)
     vector = next(width for width in vector_widths(size) if _transposes_vectors(walk, width))
-    area = min(_TILE_BYTES // size, 16 * THREADS * vector)
+    area = int(scale * min(_TILE_BYTES // size, 16 * THREADS * vector))
     most_x, most_y = (max(next_power_of_two(walk.axes[axis].extent), vector) for axis in (along_x, along_y))
     tile_y = min(most_y, area // min(most_x, next_power_of_two(math.isqrt(area))))
-    tile = _tile_along(walk, {along_x: min(most_x, area // tile_y), along_y: tile_y})
-    return CopyConfig("tiled", tile, vector=vector)
+    extents = {along_x: min(most_x, area // tile_y), along_y: tile_y}
+    others = [axis for axis in range(walk.last) if axis != along_x]
+    if others and min(extents.values()) * size >= SECTOR_BYTES:
+        stacked = max(others, key=lambda axis: walk.axes[axis].extent)
+        extents[stacked] = min(next_power_of_two(walk.axes[stacked].extent), area // math.prod(extents.values()))
+    return CopyConfig("tiled", _tile_along(walk, extents), vector=vector)
 
 
 def _interleaves(walk: Walk, side: int) -> bool:
@@ -137,15 +151,15 @@ def _interleaves(walk: Walk, side: int) -> bool:
     )
 
 
-def _packed(walk: Walk) -> CopyConfig:
+def _packed(walk: Walk, scale: float = 1) -> CopyConfig:
     width = VECTOR_BYTES // walk.element_bytes
     for side in (X, Y):
         channels, pixels = _fast_axes(walk, side)
-        if _interleaves(walk, side) and walk.axes[pixels].extent >= 2 * WARP * width:
-            threads = min(128, next_power_of_two(walk.axes[pixels].extent // width))
+        if _interleaves(walk, side) and walk.axes[pixels].extent >= WARP * width:
+            threads = min(int(scale * 128), next_power_of_two(walk.axes[pixels].extent // width))
             tile = _tile_along(walk, {channels: walk.axes[channels].extent, pixels: threads * width})
             return CopyConfig("packed", tile, vector=width)
-    return CopyConfig("packed", box.choose_box(walk, THREADS * _COPIES_PER_THREAD[walk.element_bytes]))
+    return CopyConfig("packed", box.choose_box(walk, int(scale * THREADS * _COPIES_PER_THREAD[walk.element_bytes])))
 
 
 _CONFIGURE: dict[str, Callable[[Walk], CopyConfig]] = {

@@ -10,7 +10,7 @@ from gpukit.dtypes import F32, DType
 from gpukit.errors import InputError
 from gpukit.layouts import Layout, Layouts
 from gpukit.ops.options import AXES, DTYPE, SIZE, SIZES, option
-from gpukit.ops.permute.planner import VARIANTS, CopyConfig, configure_copy, plan_copy
+from gpukit.ops.permute.planner import VARIANTS, CopyConfig, configure_copy, copy_candidates, plan_copy
 from gpukit.ops.problem import Arrays, Index, Operand, Problem, Reference, Shapes, as_text, check_rank, halved
 from gpukit.plan import Plan
 from gpukit.targets import Target
@@ -38,6 +38,9 @@ class _Rearrangement(Problem[CopyConfig]):
 
     def configure(self, layouts: Layouts, target: Target, variant: str | None) -> CopyConfig:
         return configure_copy(layouts["x"].permuted(self._shape_and_order()[1]), layouts["y"], variant)
+
+    def candidates(self, layouts: Layouts, target: Target) -> Iterator[CopyConfig]:
+        return copy_candidates(layouts["x"].permuted(self._shape_and_order()[1]), layouts["y"])
 
     def plan(self, layouts: Layouts, target: Target, config: CopyConfig) -> Plan:
         source = layouts["x"].permuted(self._shape_and_order()[1])

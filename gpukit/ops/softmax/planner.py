@@ -1,5 +1,6 @@
 """Shares a row among threads: part of a warp for a narrow one, a block for a wide one."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from gpukit.dtypes import F64, UNSIGNED
@@ -77,8 +78,29 @@ def configure_softmax(layouts: Layouts, target: Target, variant: str | None) -> 
     two_fit = vectors * vector_bytes <= target.sm_shared_bytes // 2 - 12 * 1024
     team = max(WARP, min(next_power_of_two(ceil_div(vectors, held)), 512 if two_fit else MAX_BLOCK_THREADS))
     room = (target.block_shared_bytes - _RESERVED_SHARED_BYTES) // (team * vector_bytes)
-    share = replace(share, team=team, vectors=max(1, held // 2), stashed=min(ceil_div(vectors, team), room))
+    share = replace(
+        share,
+        team=team,
+        vectors=held if x.dtype.size == 2 else max(1, held // 2),
+        stashed=min(ceil_div(vectors, team), room),
+    )
     return SoftmaxConfig("online", share, bits)
+
+
+def softmax_candidates(layouts: Layouts, target: Target) -> Iterator[SoftmaxConfig]:
+    """Other sizes of team, in either variant."""
+    default, online = (configure_softmax(layouts, target, variant) for variant in (None, "online"))
+    share = default.share
+    vectors = max(layouts["x"].shape[-1] // share.width, 1)
+    for team in (1 << power for power in range(11) if 1 << power >= 2 * share.width * share.ragged):
+        own = ceil_div(vectors, team)
+        for rows in (1, 2, 4, 8) if team <= WARP else (1,):
+            if 16 <= own * rows * share.width <= 64 and team < 2 * vectors:
+                yield replace(default, variant="on-chip", share=Share(share.width, share.ragged, team, own, rows))
+        if team >= 256 and own >= 4:
+            room = online.share.stashed * online.share.team // team
+            for stashed in (room, room // 2):
+                yield replace(online, share=replace(online.share, team=team, stashed=max(1, min(own, stashed))))
 
 
 def plan_softmax(layouts: Layouts, scale: float, causal: str | None, target: Target, config: SoftmaxConfig) -> Plan:

@@ -13,7 +13,7 @@ from gpukit.layouts import Layout, Layouts
 from gpukit.ops.masks import ALIGNMENT, MASK, check_mask, made_up_mask, reference_softmax
 from gpukit.ops.options import DTYPE, FLAG, REAL, SIZE, option
 from gpukit.ops.problem import Arrays, Index, Operand, Problem, Reference, Shapes, check_rank, check_scalar
-from gpukit.ops.softmax.planner import VARIANTS, SoftmaxConfig, configure_softmax, plan_softmax
+from gpukit.ops.softmax.planner import VARIANTS, SoftmaxConfig, configure_softmax, plan_softmax, softmax_candidates
 from gpukit.plan import Plan
 from gpukit.targets import Target
 
@@ -69,6 +69,9 @@ class Softmax(Problem[SoftmaxConfig]):
 
     def configure(self, layouts: Layouts, target: Target, variant: str | None) -> SoftmaxConfig:
         return configure_softmax(layouts, target, variant)
+
+    def candidates(self, layouts: Layouts, target: Target) -> Iterator[SoftmaxConfig]:
+        return softmax_candidates(layouts, target)
 
     def plan(self, layouts: Layouts, target: Target, config: SoftmaxConfig) -> Plan:
         return plan_softmax(layouts, self.scale, self.causal_align if self.causal else None, target, config)

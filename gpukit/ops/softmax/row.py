@@ -47,7 +47,7 @@ class Matrix:
 
     def __init__(self, spec: SoftmaxSpec, how: str) -> None:
         doc = f"y = softmax(scale * x) along rows, {how}. Rows are numbered over the other axes, slowest first."
-        self.k = k = Kernel("softmax", spec.target, spec.threads, doc, f"ceil(rows / {spec.rows_per_block})")
+        self.k = k = Kernel("softmax", spec.target, spec.threads, doc, f"ceil(rows / {spec.rows_per_block})", 64)
         self.spec, self.team = spec, Team(k, spec.share.team)
         self.index = I32 if spec.tiling.index_bits == 32 else I64
         self.widths, self.pointers = {}, {}
