@@ -35,7 +35,7 @@ def probe_gpu() -> Probe:
 
 def choose_backend(name: str, options: Options = _DEFAULT_OPTIONS) -> Backend:
     """`auto` never passes over a GPU that it cannot use: a slow run would hide the missing piece."""
-    if name not in BACKENDS:
+    if (name := name.lower()) not in BACKENDS:
         raise unknown("backend", name, BACKENDS)
     if name == "sim":
         return Simulator(options)

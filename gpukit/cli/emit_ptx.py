@@ -1,12 +1,13 @@
-"""`gpukit emit-ptx`: an op's kernels, for reading or for use elsewhere."""
+"""`gpukit emit-ptx`: an op's kernels, for reading or for use elsewhere.
+
+Builds call it, so it must start quickly: rich, yaml and the simulator are imported only where they are needed.
+"""
 
 from pathlib import Path
 
 import click
 
 from gpukit.cli.op_commands import ARCH, JSON, SEED, OpGroup, Request, own_target
-from gpukit.cli.output import notice, print_json
-from gpukit.cli.reports import job_fields
 from gpukit.harness import export
 from gpukit.harness.files import check_writable, write_text
 from gpukit.harness.jobs import Job
@@ -25,10 +26,15 @@ def _emit_ptx(
     if output and not to_stdout:
         check_writable(output)
     if bundle:
-        notice(f"Wrote {export.bundle(job, bundle, seed)}")
+        from gpukit.harness.job_bundles import bundle_job
+
+        click.echo(f"Wrote {bundle_job(job, bundle, seed)}", err=True)
     if output and not to_stdout:
         write_text(output, export.module(job))
     if as_json:
+        from gpukit.cli.output import print_json
+        from gpukit.cli.reports import job_fields
+
         print_json({**job_fields(job), **export.describe(job)})
     elif to_stdout:
         click.echo(export.module(job), nl=False)

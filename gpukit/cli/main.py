@@ -1,6 +1,7 @@
 """The `gpukit` command. Each subcommand is imported only when it runs, so that --help answers at once."""
 
 import importlib
+import signal
 import sys
 
 import click
@@ -55,14 +56,16 @@ def gpukit() -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:  # the process is ours; click would answer `| head` with status 1, which means a wrong result
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         sys.exit(gpukit.main(arguments, "gpukit", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         message = error.format_message()
     except click.ClickException as error:
         message = f"error: {' '.join(error.format_message().split())}"
-    except GpukitError as error:
-        message = f"error: {error}"
+    except (GpukitError, OSError) as error:
+        message = f"error: {' '.join(str(error).splitlines())}"
     except MemoryError:
         message = "error: the problem does not fit in this machine's memory"
     except click.Abort:

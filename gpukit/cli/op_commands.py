@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from gpukit.backends.choice import BACKENDS, probe_gpu
-from gpukit.errors import UnsupportedError
+from gpukit.backends import driver
+from gpukit.errors import GpukitError, InputError
 from gpukit.ops import OPS, op_named
 from gpukit.ops.options import FLAG
 from gpukit.ops.problem import AnyProblem, as_text
@@ -16,7 +16,7 @@ from gpukit.targets import DEFAULT_TARGET, TARGETS, Target, target_for_device, t
 ARCH = click.Option(["--arch"], metavar="SM", help=f"{', '.join(TARGETS)}.  [default: the GPU's, else sm_80]")
 BACKEND = click.Option(
     ["--backend", "backend_name"],
-    type=click.Choice(BACKENDS, case_sensitive=False),
+    metavar="auto|cuda|sim",
     default="auto",
     help="auto takes the GPU if there is one, else the simulator.",
 )
@@ -40,6 +40,15 @@ class OpGroup(click.Group):
     def __init__(self, name: str, action: Callable[..., None], shared: Sequence[click.Parameter]) -> None:
         super().__init__(name, help=action.__doc__, subcommand_metavar="OP [OPTIONS]", options_metavar="")
         self.action, self.shared = action, shared
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0].startswith("-") and args[0] not in ctx.help_option_names and not ctx.resilient_parsing:
+            raise InputError(f"name the op before its options: {ctx.command_path} OP {args[0]} ...")
+        return super().parse_args(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Ops"):
+            formatter.write_dl([(name, (op.__doc__ or "").partition("\n")[0]) for name, op in OPS.items()])
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(OPS)
@@ -76,8 +85,7 @@ def own_target(arch: str | None) -> Target:
     """For commands that launch nothing on the GPU, and so need no pycuda."""
     if arch:
         return target_named(arch)
-    device = probe_gpu().device
     try:
-        return target_for_device(device.sm) if device else DEFAULT_TARGET
-    except UnsupportedError:
+        return target_for_device(driver.probe().sm)
+    except GpukitError:
         return DEFAULT_TARGET

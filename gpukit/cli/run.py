@@ -1,5 +1,6 @@
 """`gpukit run`: one op, verified."""
 
+import os
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -48,6 +49,8 @@ def _run(
     job = Job.of(problem, target, request.variant, expected_layouts(problem, files.arrays))
     if files.arrays and (absent := [name for name in op.inputs if name not in files.arrays]):
         notice(f"No file gives {' or '.join(absent)}, so random numbers stand in.")
+    for path in files.overflowed:
+        notice(f"{path} holds values too large for {problem.dtype}, which became infinite.")
 
     with progress(op.op) as on_progress:
         result = run_job(job, backend, files.arrays, seed, not no_verify, on_progress)
@@ -76,8 +79,8 @@ def _named_paths(flag: str, values: Sequence[str], default: str | None) -> dict[
                 raise InputError(f"{flag} {value} must say which input it is, as in {flag} NAME={value}")
             name, path = default, value
         if not path or (name := name.lower().replace("-", "_")) in paths:
-            raise InputError(f"{flag} names {name} twice" if path else f"{flag} {value} names no file")
-        paths[name] = Path(path).expanduser()  # the shell leaves ~ alone after =
+            raise InputError(f"{flag} names {name} twice" if path else f"{flag} '{value}' names no file")
+        paths[name] = Path(os.path.expanduser(path))  # the shell leaves ~ alone after =
     return paths
 
 

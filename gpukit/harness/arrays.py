@@ -16,20 +16,24 @@ from gpukit.ops.problem import AnyProblem
 class InputFiles:
     arrays: dict[str, Array]
     bf16_form: np.dtype[np.generic]  # NumPy has no bf16: as the bits that it came in, or else as f32
+    overflowed: list[Path]  # where the conversion to another dtype made finite values infinite
 
     @classmethod
     def read(cls, op: type[AnyProblem], paths: Mapping[str, Path], dtype: DType | None) -> "InputFiles":
-        arrays, bf16_form = {}, F32.numpy
+        arrays, bf16_form, overflowed = {}, F32.numpy, []
         for name, path in paths.items():
             op.check_input(name)
             array = stored = read_array(path)
             if dtype and name in op.inputs:
                 array = as_dtype(stored, dtype, str(path))
                 bf16_form = stored.dtype if dtype is BF16 and stored.dtype.kind != "f" else bf16_form
+                if stored.dtype.kind == "f" and np.isinf(array).sum() > np.isinf(stored).sum():
+                    overflowed.append(path)
             elif stored.dtype.kind == "V":
-                raise InputError(f"{path} holds raw 2-byte values; add --dtype {BF16} if that is what they are")
+                remedy = f"add --dtype {BF16} if that is what they are" if name in op.inputs else "save integers"
+                raise InputError(f"{path} holds raw 2-byte values; {remedy}")
             arrays[name] = array
-        return cls(arrays, bf16_form)
+        return cls(arrays, bf16_form, overflowed)
 
     def save(self, name: str, result: Array, path: Path) -> None:
         """An operand that was updated in place is saved whole, with whatever lay around the part that changed."""

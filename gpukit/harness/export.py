@@ -1,25 +1,16 @@
-"""A job for use elsewhere: its launches as formulas of the sizes, or as a bundle for `gpukit check`."""
+"""A job for use elsewhere: its PTX, and its launches as formulas of the sizes."""
 
+import ast
 import inspect
-import math
-import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from gpukit.backends.simulator import Simulator
-from gpukit.harness.bundles import write_bundle
 from gpukit.harness.jobs import Job
-from gpukit.harness.memory import check_room, host_room
-from gpukit.harness.operands import Operands
-from gpukit.harness.running import check_fits
-from gpukit.harness.verify import Verifier, tolerance
+from gpukit.harness.preconditions import simplified
 from gpukit.ops.options import SIZE, SIZES
 from gpukit.plan import AddressOf, Argument, Launch, Parameter
 from gpukit.ptx.printer import join_modules
 from gpukit.sizes import FUNCTIONS, Size, formula_of
-
-_REFERENCE_BYTES = 32  # of float64 temporaries, for each unit of a reference's cost
 
 
 def describe(job: Job) -> dict[str, Any]:
@@ -29,19 +20,18 @@ def describe(job: Job) -> dict[str, Any]:
 
     def traced(name: str, value: int) -> Size:
         sizes[name] = value
-        conditions[f"{name} >= 1"] = None
         return Size(value, name, conditions)
 
     changes: dict[str, Any] = {}
     for name, option in job.problem.options().items():
         if option.kind is SIZE and (value := getattr(job.problem, name)) is not None:
             changes[name] = traced(name, value)
-        elif option.kind is SIZES:
-            changes[name] = tuple(traced(f"{name}{at}", size) for at, size in enumerate(getattr(job.problem, name)))
+        elif option.kind is SIZES and (values := getattr(job.problem, name)) is not None:
+            changes[name] = tuple(traced(f"{name}{at}", size) for at, size in enumerate(values))
     problem = replace(job.problem, **changes)
     operands = problem.operands()
     plan = problem.plan(problem.layouts(), job.target, job.config)
-    fields = {
+    return {
         "sizes": sizes,
         "buffers": {
             name: {
@@ -54,15 +44,9 @@ def describe(job: Job) -> dict[str, Any]:
         },
         "scratch": {name: {"bytes": int(size), "formula": _formula(size)} for name, size in plan.scratch.items()},
         "launches": [_launch(launch) for launch in plan.launches],
-        "preconditions": list(conditions),
+        "preconditions": simplified(sizes, conditions),
+        "functions": {_signature(name): function.__doc__ for name, function in FUNCTIONS.items()},
     }
-    used = set(re.findall(r"(\w+)\(", str([fields["preconditions"], fields["scratch"], *_formulas(fields)])))
-    used |= {"ceil_log2"} if "multiplier" in used else set()
-    return {**fields, "functions": {_signature(name): FUNCTIONS[name].__doc__ for name in FUNCTIONS if name in used}}
-
-
-def _formulas(fields: dict[str, Any]) -> list[Any]:
-    return [(launch["grid_formula"], [p.get("formula") for p in launch["parameters"]]) for launch in fields["launches"]]
 
 
 def _signature(name: str) -> str:
@@ -70,8 +54,8 @@ def _signature(name: str) -> str:
 
 
 def _formula(value: int) -> str:
-    formula = formula_of(value)
-    return formula[1:-1] if formula.startswith("(") else formula
+    """With only the brackets that it needs, which are the same in Python and in C."""
+    return ast.unparse(ast.parse(formula_of(value)))
 
 
 def _launch(launch: Launch) -> dict[str, Any]:
@@ -93,18 +77,6 @@ def _parameter(parameter: Parameter, argument: Argument) -> dict[str, Any]:
     if isinstance(argument, int):
         return {**fields, "value": int(argument), "formula": _formula(argument)}
     return {**fields, "value": argument}
-
-
-def bundle(job: Job, folder: Path, seed: int) -> Path:
-    """The expected outputs are the reference's, with its bounds, and owe nothing to the kernel."""
-    check_fits(job, Simulator())
-    shape, cost = job.problem.reference_space()
-    whole = tuple(slice(0, extent) for extent in shape)
-    check_room(math.prod(shape) * cost * _REFERENCE_BYTES, host_room(), "the reference, in this machine's memory,")
-    operands = Operands.of(job.problem, {}, seed)
-    references = Verifier(job.problem, operands).references(whole)
-    expected = {name: tolerance(reference, operands.outputs[name]) for name, reference in references.items()}
-    return write_bundle(folder, job.plan, operands.buffers, expected)
 
 
 def module(job: Job) -> str:

@@ -9,6 +9,7 @@ from gpukit.backends.base import Buffers, Progress, no_progress
 from gpukit.backends.ptxas import Assembly, assemble, declared_target, find_ptxas
 from gpukit.backends.simulator import Simulator
 from gpukit.findings import Finding
+from gpukit.harness.in_flight import warp_bytes_in_flight
 from gpukit.harness.jobs import Job
 from gpukit.harness.occupancy import Occupancy, occupancy
 from gpukit.harness.operands import Operands
@@ -40,6 +41,7 @@ class Resources:
     shared_bytes: int  # static and dynamic
     assembly: Assembly | None
     occupancy: Occupancy
+    bytes_in_flight: int  # of loads from global memory, for each SM
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,12 @@ def efficiency(counts: Counts) -> float:
     return counts["bytes"] / (SECTOR_BYTES * counts["sectors"]) if counts["sectors"] else 1.0
 
 
+def least_moved_bytes(inspection: Inspection, buffers: Buffers) -> int:
+    """With no op to say what is needed, each buffer is taken to cross the bus at most once each way."""
+    touched = ((name, counts) for (name, _), counts in inspection.by_buffer.items() if name in buffers)
+    return sum(min(counts["bytes"], buffers[name].array.nbytes) for name, counts in touched)
+
+
 def inspect_job(job: Job, progress: Progress = no_progress) -> Inspection:
     check_fits(job, Simulator())
     return inspect_plan(job.plan, Operands.of(job.problem, {}).buffers, job.target, OWN_KERNELS, progress)
@@ -98,7 +106,8 @@ def _resources(launch: Launch, simulation: Simulation, target: Target) -> Resour
     declared = sum(variable.size or 0 for variable in simulation.program.variables if variable.space == "shared")
     shared = launch.shared_bytes + (assembly.shared_bytes if assembly else declared)
     resident = occupancy(target, threads, assembly.registers if assembly else None, shared)
-    return Resources(launch.entry.name, threads, shared, assembly, resident)
+    in_flight = round(warp_bytes_in_flight(simulation) * resident.warps)
+    return Resources(launch.entry.name, threads, shared, assembly, resident, in_flight)
 
 
 def _class_of(simulation: Simulation, pc: int, counts: Counts) -> str:
@@ -137,6 +146,6 @@ def _hotspots(simulations: Sequence[Simulation]) -> Iterator[Hotspot]:
 
 def target_of(plan: Plan, gpu: Gpu | None) -> Target:
     """The named GPU's, or else the oldest that loads all of a plan's PTX."""
-    declared = max(declared_target(launch.entry.ptx)[0] for launch in plan.launches)
+    declared = max((declared_target(launch.entry.ptx)[0] for launch in plan.launches), default=0)
     later = [target for target in TARGETS.values() if target.sm >= declared] or [*TARGETS.values()][-1:]
     return next((target for target in later if target.gpu is gpu), later[0])

@@ -1,0 +1,156 @@
+"""How `gpukit inspect` puts its figures, as a table and as JSON."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import zip_longest
+from typing import Any
+
+from rich.table import Table
+
+from gpukit.cli import reports
+from gpukit.cli.output import finding_fields, out, print_findings, print_indented
+from gpukit.harness.inspection import Counts, Inspection, Resources, efficiency
+from gpukit.targets import Gpu
+
+_HOTSPOTS_SHOWN = 3
+
+Cells = dict[str, str]  # by the row's label
+
+
+@dataclass(frozen=True)
+class Column:
+    """One variant of an op, or a launch file."""
+
+    name: str
+    inspection: Inspection
+    gpu: Gpu
+    floor_us: float
+    heading: dict[str, Any]  # the JSON fields that say what was inspected
+    reduced_to: dict[str, Any] = field(default_factory=dict)
+
+
+def column_fields(column: Column) -> dict[str, Any]:
+    inspection, totals = column.inspection, column.inspection.totals
+    assemblies = [kernel.assembly for kernel in inspection.resources if kernel.assembly]
+    return {
+        **column.heading,
+        "reduced_to": column.reduced_to,
+        **reports.assembly_fields(assemblies or None),
+        "kernels": list(map(_kernel_fields, inspection.resources)),
+        "warp_instructions": totals["warp_instructions"],
+        "instruction_classes": dict(inspection.by_class.most_common()),
+        "global_efficiency": efficiency(totals),
+        **_traffic_fields(totals),
+        "buffers": [
+            {"buffer": name, "access": access, "efficiency": efficiency(counts), **_traffic_fields(counts)}
+            for (name, access), counts in inspection.by_buffer.items()
+        ],
+        "shared_wavefronts": totals["wavefronts"],
+        "bank_conflicts": totals["conflicts"],
+        "divergent_branches": totals["divergent_branches"],
+        "hotspots": list(map(asdict, inspection.hotspots)),
+        "model": {"gpu": column.gpu.name, "floor_us": column.floor_us},
+        "findings": list(map(finding_fields, inspection.findings)),
+    }
+
+
+def _kernel_fields(kernel: Resources) -> dict[str, Any]:
+    return {
+        "kernel": kernel.kernel,
+        "threads": kernel.threads,
+        "shared_bytes": kernel.shared_bytes,
+        **reports.assembly_fields([kernel.assembly] if kernel.assembly else None),
+        "local_bytes": kernel.assembly and kernel.assembly.local_bytes,
+        "occupancy": asdict(kernel.occupancy),
+        "bytes_in_flight": kernel.bytes_in_flight,
+    }
+
+
+def _traffic_fields(counts: Counts) -> dict[str, Any]:
+    return {name: counts[name] for name in ("requests", "sectors", "bytes")} | {
+        "sectors_per_request": _sectors_per_request(counts)
+    }
+
+
+def _sectors_per_request(counts: Counts) -> float:
+    return counts["sectors"] / max(counts["requests"], 1)
+
+
+def print_columns(title: str, columns: Sequence[Column]) -> None:
+    print_indented(title, 0)
+    out.print(_table(columns))
+    gpu, floor = columns[0].gpu.name, reports.duration(columns[0].floor_us)
+    print_indented(f"Roofline floor on {gpu}: {floor} (a model, not a measurement)", 0)
+    for column in columns:
+        _print_details(column, f"{column.name}: " if len(columns) > 1 else "")
+
+
+def _table(columns: Sequence[Column]) -> Table:
+    table = reports.table("", *(column.name for column in columns))
+    table.show_header = any(column.name for column in columns)
+    inspections = [column.inspection for column in columns]
+    classes = [name for name, _ in sum((each.by_class for each in inspections), Counts()).most_common()]
+    accesses = list(dict.fromkeys(key for each in inspections for key in each.by_buffer))
+    named = any(len(each.resources) > 1 for each in inspections)
+    sections = (
+        *zip_longest(*([_kernel_cells(k, named) for k in each.resources] for each in inspections), fillvalue={}),
+        [_instruction_cells(each, classes) for each in inspections],
+        [_memory_cells(each, accesses) for each in inspections],
+    )
+    for section in sections:
+        for label in max(section, key=len):
+            table.add_row(label, *(cells.get(label, "") for cells in section))
+        table.add_section()
+    return table
+
+
+def _kernel_cells(kernel: Resources, named: bool) -> Cells:
+    assembly, at_most = kernel.assembly, "" if kernel.assembly else "<= "
+    return {
+        **({"kernel": kernel.kernel} if named else {}),
+        "registers": f"{assembly.registers}" if assembly else "no ptxas",
+        "spill bytes": f"{assembly.spill_bytes:,}" if assembly else "no ptxas",
+        "local bytes": f"{assembly.local_bytes:,}" if assembly else "no ptxas",
+        "shared bytes": f"{kernel.shared_bytes:,}",
+        "threads per block": f"{kernel.threads:,}",
+        "occupancy": f"{at_most}{kernel.occupancy.share:.0%}",
+        "  limited by": kernel.occupancy.limit,
+        "loads in flight per SM": f"{at_most}{kernel.bytes_in_flight / 1024:.3g} KB",
+    }
+
+
+def _instruction_cells(inspection: Inspection, classes: Sequence[str]) -> Cells:
+    return {
+        "warp instructions": f"{inspection.totals['warp_instructions']:,}",
+        **{f"  {name}": f"{inspection.by_class[name]:,}" for name in classes},
+        "divergent branches": f"{inspection.totals['divergent_branches']:,}",
+    }
+
+
+def _memory_cells(inspection: Inspection, accesses: Sequence[tuple[str, str]]) -> Cells:
+    own = {key: f"{efficiency(counts):.3f}" for key, counts in inspection.by_buffer.items()}
+    return {
+        "global efficiency": f"{efficiency(inspection.totals):.3f}",
+        **{f"  {access} {name}": own.get((name, access), "") for name, access in accesses},
+        "sectors per request": f"{_sectors_per_request(inspection.totals):.1f}",
+        "shared wavefronts": f"{inspection.totals['wavefronts']:,}",
+        "bank conflicts": f"{inspection.totals['conflicts']:,}",
+    }
+
+
+def _print_details(column: Column, prefix: str) -> None:
+    inspection = column.inspection
+    if column.reduced_to:
+        print_indented(f"{prefix}counted with the same PTX at {reports.settings_text(column.reduced_to)}", 0)
+    for warning in (text for kernel in inspection.resources if kernel.assembly for text in kernel.assembly.warnings):
+        print_indented(f"{prefix}ptxas warns: {warning}", 0)
+    for kind in dict.fromkeys(spot.kind for spot in inspection.hotspots):
+        print_indented(f"\n{prefix}most {kind}", 0)
+        for spot in [spot for spot in inspection.hotspots if spot.kind == kind][:_HOTSPOTS_SHOWN]:
+            where = f" of {spot.kernel}" if len(inspection.resources) > 1 else ""
+            print_indented(f"{spot.amount:,} at PTX line {spot.line}{where}: {spot.instruction}", 2)
+            if spot.source:
+                print_indented(f"from {spot.source}", 4)
+    if not inspection.finished:
+        print_indented(f"{prefix}a fault stopped the kernel, so the counts are partial", 0)
+    print_findings(inspection.findings)
