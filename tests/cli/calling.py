@@ -1,0 +1,58 @@
+"""Calls the `gpukit` command in this process."""
+
+import contextlib
+import io
+import json
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+
+from gpukit.cli import output
+from gpukit.cli.main import main
+
+
+@dataclass
+class Answer:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def call(command):
+    """`command` is split at spaces, and runs as in a terminal of 80 columns."""
+    with (
+        contextlib.redirect_stdout(io.StringIO()) as out,
+        contextlib.redirect_stderr(io.StringIO()) as err,
+        mock.patch.object(output.out, "_width", 80),
+        pytest.raises(SystemExit) as ended,
+    ):
+        main(command.split())
+    return Answer(ended.value.code, out.getvalue(), err.getvalue())
+
+
+def fine(command):
+    answer = call(command)
+    assert answer.status == 0, answer
+    return answer
+
+
+def refusal(command):
+    """The one line that bad input gets."""
+    answer = call(command)
+    assert (answer.status, answer.out) == (2, ""), answer
+    [line] = answer.err.splitlines()
+    assert line.startswith("error: ")
+    return line
+
+
+def widest(text):
+    return max(map(len, text.splitlines()))
+
+
+def without_ptxas():
+    return mock.patch("gpukit.backends.ptxas.shutil.which", return_value=None)

@@ -1,0 +1,82 @@
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from gpukit.ops import OPS
+from gpukit.ptx.parser import parse_module
+from tests.cli.calling import call, fine, refusal
+from tests.conftest import require
+from tests.standin.build import LIBPYTHON
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "ger.c"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_stdout_a_file_and_json_hold_one_module(op):
+    printed = fine(f"emit-ptx {op}")
+    assert op.replace("-", "_") in parse_module(printed.out).entries and printed.err == ""
+    assert fine(f"emit-ptx {op} -o -").out == printed.out
+    assert fine(f"emit-ptx {op} -o kernel.ptx").out == "" and Path("kernel.ptx").read_text() == printed.out
+    launches = fine(f"emit-ptx {op} --json").json["launches"]
+    assert {launch["kernel"] for launch in launches} == parse_module(printed.out).entries.keys()
+
+
+def test_ptx_for_a_huge_problem_needs_no_memory():
+    assert ".entry transpose" in fine("emit-ptx transpose --rows 1000000 --cols 1000000").out
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        *OPS,
+        "ger --m 9 --n 7 --lda 12 --order col --incx 3 --dtype bf16",
+        "softmax --rows 3 --cols 77 --mask random --causal --dtype f16",
+        "attention --batch 2 --seq 9 --head-dim 8 --causal --kv-len 0,7 --mask padding --return-lse",
+    ],
+)
+def test_a_bundle_passes_check_until_its_ptx_is_damaged(arguments):
+    assert "launch.yaml" in fine(f"emit-ptx {arguments} --bundle bundle").err
+    assert fine("check bundle --json").json["files"][0]["compared"]
+    for path in Path("bundle").glob("*.ptx"):
+        path.write_text(re.sub(r".*\bst\.global\..*", "", path.read_text(), count=1))
+    answer = call("check bundle --json")
+    assert answer.status == 1 and "mismatch" in [finding["kind"] for finding in answer.json["findings"]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("-o absent/ger.ptx --bundle bundle", "no folder"),
+        ("-o .", "it is a folder"),
+        ("-o kept.ptx --bundle kept.ptx", "not a folder"),
+        ("-o kept.ptx --bundle bundle --m 1000000 --n 1000000", "has room for"),
+    ],
+)
+def test_a_refusal_writes_nothing(arguments, cause):
+    Path("kept.ptx").write_text("kept")
+    assert cause in refusal(f"emit-ptx ger {arguments}")
+    assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("kept.ptx", "kept")]
+
+
+def test_the_c_example_says_what_the_export_says():
+    source, exported = EXAMPLE.read_text(), fine("emit-ptx ger --json").json
+    threads, rows, columns = re.search(r"THREADS = (\d+), TILE_ROWS = (\d+), TILE_COLUMNS = (\d+)", source).groups()
+    [launch] = exported["launches"]
+    assert launch["block"] == [int(threads), 1, 1]
+    assert launch["grid_formula"][0] == f"ceil_div(m, {rows}) * ceil_div(n, {columns})"
+    assert f"!({' && '.join(each for each in exported['preconditions'] if 'inc' not in each)})" in source
+
+
+def test_the_c_example_runs_ger_at_another_size(standin_env):
+    require(".so" in LIBPYTHON.name and LIBPYTHON.exists(), "a C program needs a Python built with --enable-shared")
+    fine("emit-ptx ger --arch sm_80 -o ger.ptx")
+    subprocess.run(["cc", "-Wall", "-Werror", EXAMPLE, "-lcuda", "-o", "ger"], env=standin_env, check=True)
+    process = subprocess.run(["./ger", "ger.ptx", "100", "520"], env=standin_env, capture_output=True, text=True)
+    assert (process.returncode, process.stdout, process.stderr) == (0, "0 of 52000 elements are wrong\n", "")
