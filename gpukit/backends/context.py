@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from gpukit.backends import driver
 from gpukit.dtypes import Array
 from gpukit.errors import MissingError, TooLargeError
@@ -95,6 +97,13 @@ class Context:
     def events(self) -> tuple[Any, Any]:
         """A start and an end, for timing."""
         return _never_collect(self._cuda.Event()), _never_collect(self._cuda.Event())
+
+    @functools.cached_property
+    def mapped_word(self) -> tuple[Array, int]:
+        """One u64 of pinned host memory, at first zero, and the address at which the GPU sees it."""
+        flags = self._cuda.host_alloc_flags.DEVICEMAP
+        word = _never_collect(self._cuda.pagelocked_zeros(1, np.uint64, mem_flags=flags))
+        return word, int(word.base.get_device_pointer())
 
 
 @functools.cache

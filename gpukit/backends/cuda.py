@@ -3,14 +3,16 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 
-from gpukit.backends import driver
+from gpukit.backends import driver, hold
 from gpukit.backends.base import Buffers, Outcome, Progress, no_progress
 from gpukit.backends.context import Context, primary_context
+from gpukit.backends.nvml import Monitor
 from gpukit.backends.ptxas import assemble, declared_target, ptxas_version
-from gpukit.backends.timing import Stopwatch, measure
+from gpukit.backends.sampling import THOROUGH, Effort, take_samples
+from gpukit.backends.timing import Stopwatch, Timing
 from gpukit.dtypes import Array
 from gpukit.errors import GpukitError, UnsupportedError
 from gpukit.plan import Entry, Plan
@@ -18,6 +20,7 @@ from gpukit.targets import target_for_device
 
 _ALLOCATION_ALIGN = 256
 _POISON = 0xFF  # as on the simulator: NaN in every float type
+_HOLD = Entry(hold.NAME, hold.PTX, ())
 
 _kernels: dict[tuple[int, str, str], driver.Kernel] = {}  # by device, PTX and entry name
 _kernels_lock = threading.Lock()
@@ -45,6 +48,12 @@ class Resident:
             for data, address in self._results:
                 self._context.download(data, address)
 
+    def rewind(self) -> None:
+        """Upload the writable buffers again, as they now are on the host."""
+        with self._context.current():
+            for data, address in self._results:
+                self._context.upload(address, data)
+
 
 class Cuda:
     name = "cuda"
@@ -56,6 +65,14 @@ class Cuda:
         self.driver_version = self.device.driver_version
         self.l2_bytes = self.device.l2_bytes
         self._context = primary_context(ordinal)
+
+    @functools.cached_property
+    def monitor(self) -> Monitor:
+        return Monitor(self.device.bus_id)
+
+    def current(self) -> AbstractContextManager[None]:
+        """For another library's work, which then runs in our context."""
+        return self._context.current()
 
     def free_bytes(self) -> int:
         with self._context.current():
@@ -94,15 +111,23 @@ class Cuda:
             subject = " or ".join(dict.fromkeys(kernel.subject for kernel in kernels))
             yield Resident(addresses, context, calls, results, subject)
 
-    def time(self, enqueue: Callable[[], None]) -> list[float]:
-        """Microseconds for each sample of what `enqueue` puts on the default stream. Borrows twice `l2_bytes`."""
-        context, size = self._context, 2 * self.l2_bytes  # L2 does not simply evict its oldest line
+    def time(self, enqueue: Callable[[], None], hot: bool = False, effort: Effort = THOROUGH) -> Timing:
+        """Sample what `enqueue` puts on the default stream. Unless `hot`, borrows twice `l2_bytes` to flush L2."""
+        context, size = self._context, 0 if hot else 2 * self.l2_bytes  # L2 does not simply evict its oldest line
+        seen: list[set[str] | None] = []
         with context.current(), context.allocate(size, "flushing the L2 cache") as address:
             enqueue()  # a first call may compile or tune, which is no warm-up
-            stopwatch = Stopwatch(*context.events, flush=functools.partial(context.fill, address, 0, size))
-            return measure(functools.partial(stopwatch.sample, enqueue))
+            stopwatch = Stopwatch(
+                *context.events,
+                hold=functools.partial(hold.holding, self._kernel(_HOLD), *context.mapped_word),
+                flush=functools.partial(context.fill, address, 0, size),
+                watch=lambda: seen.append(self.monitor.throttling()),
+            )
+            samples, stop = take_samples(functools.partial(stopwatch.sample, enqueue), effort)
+        known = [reasons for reasons in seen[-len(samples) :] if reasons is not None]
+        return Timing(samples, stop, stopwatch.held, sorted(set[str]().union(*known)) if known else None)
 
-    def time_copy(self, size_bytes: int) -> list[float]:
+    def time_copy(self, size_bytes: int, hot: bool = False, effort: Effort = THOROUGH) -> Timing:
         """The same for a device-to-device copy, which reads `size_bytes` and writes as many."""
         context = self._context
         with (
@@ -111,7 +136,7 @@ class Cuda:
             context.allocate(size_bytes, "the copy's destination") as destination,
         ):
             context.fill(source, 0x5A, size_bytes)
-            return self.time(functools.partial(context.copy, destination, source, size_bytes))
+            return self.time(functools.partial(context.copy, destination, source, size_bytes), hot, effort)
 
     def _kernel(self, entry: Entry) -> driver.Kernel:
         key = (self.device.ordinal, entry.ptx, entry.name)

@@ -25,6 +25,7 @@ _PROTOTYPES: dict[str, list[Any]] = {
     "cuDriverGetVersion": [POINTER(c_int)],
     "cuDeviceGet": [POINTER(c_int), c_int],
     "cuDeviceGetName": [c_char_p, c_int, c_int],
+    "cuDeviceGetPCIBusId": [c_char_p, c_int, c_int],
     "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
     "cuDeviceTotalMem_v2": [POINTER(c_size_t), c_int],
     "cuCtxSynchronize": [],
@@ -39,6 +40,7 @@ _INT_MAX = 2**31 - 1
 # From cuda.h.
 _INVALID_VALUE = 1
 _L2_CACHE_SIZE, _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 38, 75, 76
+_CLOCK_RATE, _MULTIPROCESSOR_COUNT, _MEMORY_CLOCK_RATE, _GLOBAL_MEMORY_BUS_WIDTH = 13, 16, 36, 37
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _JIT_ERROR_LOG_BUFFER, _JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 5, 6
 
@@ -74,6 +76,10 @@ class DeviceInfo:
     memory_bytes: int
     l2_bytes: int
     driver_version: str  # the newest CUDA that the driver supports, such as "13.0"
+    bus_id: str
+    sms: int
+    clock_hz: int
+    bus_bytes_per_s: int  # the memory's peak
 
 
 @functools.cache
@@ -118,6 +124,8 @@ def probe(ordinal: int = 0) -> DeviceInfo:
     _check(library.cuDeviceGet(byref(device), ordinal))
     _check(library.cuDeviceGetName(name, len(name), device))
     _check(library.cuDeviceTotalMem_v2(byref(memory), device))
+    bus_id = ctypes.create_string_buffer(32)
+    library.cuDeviceGetPCIBusId(bus_id, len(bus_id), device)  # left empty by a GPU that is on no such bus
 
     def attribute(number: int) -> int:
         value = c_int()
@@ -131,6 +139,10 @@ def probe(ordinal: int = 0) -> DeviceInfo:
         memory.value,
         attribute(_L2_CACHE_SIZE),
         f"{version.value // 1000}.{version.value % 1000 // 10}",
+        bus_id.value.decode(errors="replace"),
+        attribute(_MULTIPROCESSOR_COUNT),
+        1000 * attribute(_CLOCK_RATE),
+        2 * 1000 * attribute(_MEMORY_CLOCK_RATE) * attribute(_GLOBAL_MEMORY_BUS_WIDTH) // 8,  # on both clock edges
     )
 
 

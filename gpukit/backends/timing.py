@@ -1,14 +1,33 @@
-"""Times work on a GPU with events, from a cold L2, leaving out the time that Python takes to queue it."""
+"""Times work on a GPU with events, leaving out the time that Python takes to queue it."""
 
-import time
+import statistics
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
-WARM_UP_SECONDS = 0.2
-SAMPLING_SECONDS = 1.0
-MAX_SAMPLES = 100
-MAX_FLUSHES = 256  # some milliseconds of work, and well inside the driver's queue
+from gpukit.backends.sampling import Stop
+
+RESOLUTION_US = 0.5  # of CUDA's events, by the driver's manual
+HOLD_ATTEMPTS = 3  # one miss may be a pause of the host's; more is the work's own doing
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Saved in results, so every later release has to read these fields."""
+
+    samples_us: list[float]
+    stop: Stop
+    held: bool = True  # false if the samples may include the host's time
+    throttled: list[str] | None = None  # what lowered the clocks; None where the driver does not say
+
+    def __post_init__(self) -> None:
+        if not self.samples_us or min(self.samples_us) <= 0:
+            raise ValueError("a timing needs samples above zero")
+
+    @property
+    def median_us(self) -> float:
+        return statistics.median(self.samples_us)
 
 
 class Event(Protocol):
@@ -25,40 +44,30 @@ class Event(Protocol):
 
 @dataclass
 class Stopwatch:
-    """The flushes before a sample also keep the GPU busy until the whole sample is queued behind them.
-
-    Holding the stream on a flag would do that too, but deadlocks on work that synchronises, as a peer's may.
-    """
-
     start: Event
     end: Event
+    hold: Callable[[], AbstractContextManager[object]]  # stalls the stream while it is open, but not for ever
     flush: Callable[[], None]
-    flushes: int = 1
+    watch: Callable[[], None]  # called while the GPU is at work
+    held: bool = True
 
     def sample(self, enqueue: Callable[[], None]) -> float:
-        """Microseconds. If the GPU caught up, it may have waited for Python: go again, from further ahead."""
-        while True:
-            for _ in range(self.flushes):
-                self.flush()
+        """Microseconds. Work that waits for the GPU or fills its queue outlasts the hold, and is timed without."""
+        for _ in range(HOLD_ATTEMPTS if self.held else 0):
+            microseconds, was_waiting = self._once(enqueue, self.hold())
+            if was_waiting:
+                return microseconds
+        self.held = False
+        return self._once(enqueue, nullcontext())[0]
+
+    def _once(self, enqueue: Callable[[], None], hold: AbstractContextManager[object]) -> tuple[float, bool]:
+        self.flush()
+        with hold:
             self.start.record()
             enqueue()
             self.end.record()
-            caught_up = self.start.query()
-            self.end.synchronize()
-            elapsed_ms = self.end.time_since(self.start)
-            # Work that synchronises always catches up, and long work is not worth repeating.
-            if not caught_up or self.flushes >= MAX_FLUSHES or elapsed_ms > 1e3 * WARM_UP_SECONDS:
-                return 1e3 * elapsed_ms
-            self.flushes *= 2
-
-
-def measure(sample: Callable[[], float], clock: Callable[[], float] = time.monotonic) -> list[float]:
-    """Warm up until the clocks have risen, then take at least one sample, and more while time allows."""
-    deadline = clock() + WARM_UP_SECONDS
-    while clock() < deadline:
-        sample()
-    deadline = clock() + SAMPLING_SECONDS
-    samples = [sample()]
-    while len(samples) < MAX_SAMPLES and clock() < deadline:
-        samples.append(sample())
-    return samples
+            was_waiting = not self.start.query()
+        self.watch()
+        self.end.synchronize()
+        # The events give whole nanoseconds at best, and may not tell very short work from none.
+        return round(1e3 * self.end.time_since(self.start), 3) or RESOLUTION_US, was_waiting

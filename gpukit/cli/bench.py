@@ -1,56 +1,113 @@
-"""`gpukit bench`: the cases of a config."""
+"""`gpukit bench`: the cases of a config, verified and timed."""
 
+import functools
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import click
 
-from gpukit.backends.choice import choose_backend
-from gpukit.cli import reports
-from gpukit.cli.op_commands import ARCH, BACKEND, JSON, SEED
-from gpukit.cli.output import out, print_findings, print_json, progress
-from gpukit.harness.bench import Result, bench_case
-from gpukit.harness.configs import read_config, select_cases
-from gpukit.harness.running import OWN_KERNELS
-from gpukit.targets import target_named
+from gpukit.cli import result_files
+from gpukit.cli.config_commands import PARAMETERS, PATH, chosen_cases, chosen_target, print_table
+from gpukit.cli.output import notice, print_indented, progress
+from gpukit.cli.result_tables import notes, sections
+from gpukit.errors import InputError, unknown
+from gpukit.harness import plot as plots
+from gpukit.harness.bench import SimulatedSweep, Sweep, TimedSweep, chosen_gpu
+from gpukit.harness.configs import Case
+from gpukit.harness.files import check_writable, write_text
+from gpukit.harness.peers import FAMILIES
+from gpukit.harness.results import Report
+from gpukit.harness.station import Station
+from gpukit.harness.worker import Worker
+
+_SAVING_SHARE = 0.1  # of the time, at most, since each save writes every result so far
 
 
-@click.command(params=[ARCH, BACKEND, SEED, JSON])
-@click.argument("config", metavar="CONFIG.yaml", type=click.Path(path_type=Path, readable=False))
-@click.option("--case", "names", multiple=True, metavar="NAME", help="Run only this case; may be repeated.")
-@click.option("--dtype", metavar="TYPE", help="Replaces the config's.")
-@click.option("--variant", metavar="NAME", help="Replaces the config's.")
+@click.command(params=[*PARAMETERS])
+@click.option("--hot", is_flag=True, help="Leave the operands in L2 between samples.")
+@click.option("--peers", default="all", metavar="LIST", help=f"all, none, or some of {','.join(FAMILIES)}.")
+@click.option("--save", "saves", multiple=True, type=PATH, metavar="FILE", help=".json, .csv or .md; may be repeated.")
+@click.option("--plot", type=PATH, metavar="FILE.png", help="Draw throughput over the swept size.")
 def bench(
-    config: Path, names: tuple[str, ...], arch: str | None, backend_name: str, seed: int, as_json: bool, **given: Any
+    config: Path,
+    names: tuple[str, ...],
+    dtype: str | None,
+    variant: str | None,
+    arch: str | None,
+    backend_name: str,
+    seed: int,
+    timeout: int,
+    as_json: bool,
+    hot: bool,
+    peers: str,
+    saves: tuple[Path, ...],
+    plot: Path | None,
 ) -> None:
-    """Verify and time the cases of a config."""
-    cases = select_cases(read_config(config, {key: text for key, text in given.items() if text}), names)
-    backend = choose_backend(backend_name, OWN_KERNELS)
-    target = target_named(arch) if arch else backend.target
-    results: list[Result] = []
-    with progress(config.name) as on_progress:
-        for case in cases:
-            results.append(bench_case(case, backend, target, seed))
-            on_progress(len(results) / len(cases))
-    if as_json:
-        rows = [
-            {"name": r.case.name, "backend": backend.name, "time_us": r.time_us, "skipped": r.skipped}
-            | (reports.job_fields(r.job) if r.job else {})
-            | reports.verdict_fields(r.verdict)
-            for r in results
-        ]
-        print_json({"results": rows})
-    else:
-        table = reports.table("case", "variant", "result", "checked at", "floor (model)", left=4)
-        for r in results:
-            if r.job:
-                floor = target.gpu.floor_us(r.job.moved_bytes, r.job.problem.flops(), r.job.problem.dtype)
-                outcome = "ok" if r.verdict.verified else "WRONG"
-                size = reports.settings_text(r.reduced_to) or "full size"
-                table.add_row(r.case.label, r.job.config.variant, outcome, size, reports.duration(floor))
-            else:
-                table.add_row(r.case.label, "", "skipped", r.skipped)
-        out.print(table)
-        print_findings(finding for r in results for finding in r.verdict.findings)
-    if any(r.verdict.verified is False for r in results):
+    """Verify and time the cases of a config, beside a device copy and any of PyTorch and CuPy that is installed.
+
+    With no GPU, each case's PTX is verified at a reduced size on the simulator, and nothing is timed.
+    """
+    cases, families = chosen_cases(config, names, dtype, variant), _families(peers)
+    formats = {path: result_files.format_for(path) for path in saves}
+    for path in saves:
+        check_writable(path)
+        if path.exists() and path.samefile(config):
+            raise InputError(f"--save {path} would overwrite the config")
+    if plot:
+        plots.check_plottable(plot)
+    device = chosen_gpu(backend_name)
+    target = chosen_target(arch, device)
+
+    def save(report: Report) -> None:
+        for path, written in formats.items() if report.results else ():
+            write_text(path, written(report))
+
+    with ExitStack() as stack:
+        sweep: Sweep
+        if device:
+            worker = stack.enter_context(Worker(functools.partial(Station, seed, hot), timeout))
+            sweep = TimedSweep(config.name, target, seed, hot, device, worker, families)
+        else:
+            sweep = SimulatedSweep(config.name, target, seed)
+        try:
+            _run(sweep, cases, save)
+        finally:  # whatever stopped it, what was finished is shown and kept
+            if sweep.report.results:
+                _show(sweep.report, as_json)
+                save(sweep.report)
+    if plot:
+        plots.draw(sweep.report, plot)
+    for path in (*saves, *filter(None, [plot])):
+        notice(f"Wrote {path}")
+    if any(result.failed for result in sweep.report.results):
         raise SystemExit(1)
+
+
+def _families(text: str) -> Sequence[str]:
+    names = [name.strip().removeprefix("torch.") for name in text.lower().split(",")]
+    for name in names:
+        if name not in (*FAMILIES, "all", "none"):
+            raise unknown("peer", name, (*FAMILIES, "all", "none"))
+    return FAMILIES if "all" in names else names
+
+
+def _run(sweep: Sweep, cases: Sequence[Case], save: Callable[[Report], None]) -> None:
+    """Saves as it goes, for a process that is killed outright."""
+    due = 0.0
+    with progress(sweep.report.config) as on_progress:
+        for number, _ in enumerate(sweep.run(cases), 1):
+            on_progress(number / len(cases))
+            if (start := time.monotonic()) >= due and number < len(cases):
+                save(sweep.report)
+                due = start + (time.monotonic() - start) / _SAVING_SHARE
+
+
+def _show(report: Report, as_json: bool) -> None:
+    if as_json:
+        return click.echo(result_files.as_json(report), nl=False)
+    for section in sections(report):
+        print_table(section.caption, section.headers, section.rows, section.left)
+    for line in notes(report):
+        print_indented(line, 0)

@@ -10,7 +10,7 @@ import click
 from gpukit.cli.op_commands import ARCH, JSON, SEED, OpGroup, Request, own_target
 from gpukit.harness import export
 from gpukit.harness.files import check_writable, write_text
-from gpukit.harness.jobs import Job
+from gpukit.harness.tuning import local_gpu_name, planned
 
 
 def _emit_ptx(
@@ -21,7 +21,7 @@ def _emit_ptx(
     --json says how to launch it from C or Rust: its parameters, how they and the grid follow from the
     sizes, and the conditions that the sizes must meet.
     """
-    job = Job.of(request.problem(), own_target(arch), request.variant)
+    job = planned(request.problem(), own_target(arch), request.variant, None, local_gpu_name())
     to_stdout = output == Path("-") or not (output or bundle)
     if output and not to_stdout:
         check_writable(output)

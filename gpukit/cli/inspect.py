@@ -15,6 +15,7 @@ from gpukit.errors import UnsupportedError
 from gpukit.harness.inspection import COUNTED_WORK, inspect_job, inspect_plan, least_moved_bytes, target_of
 from gpukit.harness.jobs import Job
 from gpukit.harness.launch_files import read_launch_file
+from gpukit.harness.tuning import local_gpu_name, planned
 from gpukit.ops import OPS
 from gpukit.sim.launch import DEFAULT_MAX_STEPS, Options
 from gpukit.targets import TARGETS, Gpu, gpu_named, target_named
@@ -31,7 +32,7 @@ def _inspect_op(request: Request, arch: str | None, gpu_name: str | None, as_jso
     gpu = gpu_named(gpu_name) if gpu_name else None
     target = _TARGET_OF[gpu] if gpu and not arch else own_target(arch)
     every = (request.variant or "").lower() == "all"
-    job = Job.of(request.problem(), target, None if every else request.variant)
+    job = planned(request.problem(), target, None if every else request.variant, None, local_gpu_name())
     columns = {each.config.variant: _count(each, gpu or target.gpu) for each in (_variants(job) if every else [job])}
     title = f"{reports.title(job)}, for {target.name}"
     _report(title, columns[job.config.variant], list(columns.values()) if every else [], as_json)
@@ -40,7 +41,8 @@ def _inspect_op(request: Request, arch: str | None, gpu_name: str | None, as_jso
 def _variants(default: Job) -> Iterator[Job]:
     for variant in default.problem.variants:
         try:
-            yield default if variant == default.config.variant else Job.of(default.problem, default.target, variant)
+            is_default = variant == default.config.variant
+            yield default if is_default else planned(default.problem, default.target, variant, None, local_gpu_name())
         except UnsupportedError as error:
             notice(f"Left out {variant}: {error}")
 

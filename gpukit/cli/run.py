@@ -1,7 +1,6 @@
 """`gpukit run`: one op, verified."""
 
 import os
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from gpukit.harness.files import check_writable
 from gpukit.harness.jobs import Job
 from gpukit.harness.operands import expected_layouts
 from gpukit.harness.running import OWN_KERNELS, Run, run_job
+from gpukit.harness.tuning import planned
 from gpukit.ops.problem import AnyProblem
 from gpukit.targets import target_named
 
@@ -46,7 +46,8 @@ def _run(
     destinations = _destinations(problem, outputs)
     backend = choose_backend(backend_name, OWN_KERNELS)
     target = target_named(arch) if arch else backend.target
-    job = Job.of(problem, target, request.variant, expected_layouts(problem, files.arrays))
+    gpu_name = backend.device_name if isinstance(backend, Cuda) else None
+    job = planned(problem, target, request.variant, expected_layouts(problem, files.arrays), gpu_name)
     if files.arrays and (absent := [name for name in op.inputs if name not in files.arrays]):
         notice(f"No file gives {' or '.join(absent)}, so random numbers stand in.")
     for path in files.overflowed:
@@ -100,7 +101,7 @@ def _time(job: Job, result: Run, backend: Backend) -> float | None:
     if not isinstance(backend, Cuda) or not job.plan.launches or result.verdict.verified is False:
         return None
     with backend.load(job.plan, result.operands.buffers) as resident:
-        return statistics.median(backend.time(resident.launch))
+        return backend.time(resident.launch).median_us
 
 
 def _print(job: Job, result: Run, backend: Backend, time_us: float | None) -> None:

@@ -1,48 +1,197 @@
-"""One benchmark case: verified and timed on a GPU, or verified at a reduced size on the simulator."""
+"""A config's cases, one by one: timed on a GPU, or verified and counted at a reduced size on the simulator."""
 
-import statistics
-from dataclasses import dataclass, field
+import hashlib
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
+from importlib import metadata
 from typing import Any
 
-from gpukit.backends.base import Backend
-from gpukit.backends.cuda import Cuda
-from gpukit.errors import TooLargeError, UnsupportedError
+from gpukit.backends.choice import choose_backend, probe_gpu
+from gpukit.backends.driver import DeviceInfo
+from gpukit.backends.ptxas import find_ptxas, ptxas_version
+from gpukit.backends.simulator import SimulatedOutcome, Simulator
+from gpukit.dtypes import DType
+from gpukit.errors import GpukitError, TooLargeError, UnsupportedError
 from gpukit.harness.configs import Case
 from gpukit.harness.jobs import Job
-from gpukit.harness.running import run_job
+from gpukit.harness.peers import peers_of
+from gpukit.harness.peers.libraries import TORCH
+from gpukit.harness.results import COPY, Ceiling, PeerResult, Report, Result
+from gpukit.harness.running import OWN_KERNELS, run_job
+from gpukit.harness.station import Station
+from gpukit.harness.tuning import planned, tuned
 from gpukit.harness.verify import Verdict
+from gpukit.harness.worker import Worker
+from gpukit.ops import OPS
+from gpukit.ops.problem import AnyProblem, Config
+from gpukit.sizes import next_power_of_two
 from gpukit.targets import Target
 
-
-@dataclass(frozen=True)
-class Result:
-    case: Case
-    job: Job | None = None
-    verdict: Verdict = field(default_factory=lambda: Verdict("none", []))
-    skipped: str | None = None
-    reduced_to: dict[str, Any] = field(default_factory=dict)
-    time_us: float | None = None
-    copy_us: float | None = None
+_COUNTS = {"sectors": "sectors", "bank_conflicts": "conflicts", "warp_instructions": "warp_instructions"}
+_LARGEST_MATMUL = 8192
 
 
-def bench_case(case: Case, backend: Backend, target: Target, seed: int) -> Result:
-    try:
-        job = Job.of(case.problem(), target, case.variant)
-        return _timed(case, job, backend, seed) if isinstance(backend, Cuda) else _simulated(case, job, backend, seed)
-    except (UnsupportedError, TooLargeError) as error:
-        return Result(case, skipped=str(error))
+def chosen_gpu(backend_name: str) -> DeviceInfo | None:
+    """None for the simulator. Makes no context, since a GPU may allow only one, and that is the worker's."""
+    if backend_name != "sim" and (probe := probe_gpu()).problem is None:
+        return probe.device
+    choose_backend(backend_name)  # refuses, unless the simulator will do
+    return None
 
 
-def _simulated(case: Case, job: Job, backend: Backend, seed: int) -> Result:
-    small = job.reduced()
-    verdict, changes = run_job(small, backend, seed=seed).verdict, small.changes_from(job)
-    return Result(case, job, Verdict("reduced", verdict.findings) if changes else verdict, reduced_to=changes)
+class Sweep(ABC):
+    """`report` holds what is finished, at any moment."""
+
+    gpu_name: str | None = None
+
+    def __init__(self, report: Report, target: Target) -> None:
+        versions = {"gpukit": metadata.version("gpukit")} | ({"ptxas": ptxas_version()} if find_ptxas() else {})
+        date = datetime.now(UTC).isoformat(timespec="seconds")
+        self.report, self.target = replace(report, date=date, versions=versions, complete=False), target
+
+    def run(self, cases: Collection[Case]) -> Iterator[Result]:
+        for number, case in enumerate(cases, 1):
+            result = self.result(case)
+            self.report = replace(self.report, results=[*self.report.results, result], complete=number == len(cases))
+            yield result
+
+    def result(self, case: Case) -> Result:
+        result = Result(case.label, case.name, case.op.op, case.settings()["dtype"], case.settings())
+        try:
+            found = tuned(case.problem(), self.target, case.variant, None, self.gpu_name)
+            job = found or Job.of(case.problem(), self.target, case.variant)
+            result = replace(result, tuned=found is not None, **_job_fields(job))
+            with ThreadPoolExecutor(1) as pool:
+                assembled = pool.submit(assembly_fields, job)
+                return replace(self.measure(result, job), **assembled.result())
+        except (UnsupportedError, TooLargeError) as error:
+            return replace(result, skipped=str(error))
+        except GpukitError as error:
+            return replace(result, error=str(error))
+
+    @abstractmethod
+    def measure(self, result: Result, job: Job) -> Result: ...
 
 
-def _timed(case: Case, job: Job, gpu: Cuda, seed: int) -> Result:
-    run = run_job(job, gpu, seed=seed)
-    with gpu.load(job.plan, run.operands.buffers) as resident:
-        time_us = statistics.median(gpu.time(resident.launch))
-    return Result(
-        case, job, run.verdict, time_us=time_us, copy_us=statistics.median(gpu.time_copy(job.moved_bytes // 2))
-    )
+def _job_fields(job: Job) -> dict[str, Any]:
+    return {
+        "options": job.problem.settings(),
+        "variant": job.config.variant,
+        "ptx_sha256": hashlib.sha256("".join(job.ptx).encode()).hexdigest(),
+        "moved_bytes": job.moved_bytes,
+        "flops": job.problem.flops(),
+    }
+
+
+def assembly_fields(job: Job) -> dict[str, Any]:
+    """Nothing where there is no ptxas."""
+    if not (assemblies := job.assemblies()):
+        return {}
+    return {
+        "registers": max(assembly.registers for assembly in assemblies),
+        "spill_bytes": sum(assembly.spill_bytes for assembly in assemblies),
+        "local_bytes": max(assembly.local_bytes for assembly in assemblies),
+        "ptxas_warnings": [warning for assembly in assemblies for warning in assembly.warnings],
+    }
+
+
+def _judged(result: Result, verdict: Verdict) -> Result:
+    findings = list(map(asdict, verdict.findings))
+    return replace(result, verified=verdict.verified, coverage=verdict.coverage, findings=findings)
+
+
+def counted(job: Job, seed: int) -> tuple[Verdict, dict[str, int]]:
+    """One run on the simulator, with its sanitizer and its counters."""
+    run = run_job(job, Simulator(replace(OWN_KERNELS, count=True)), seed=seed)
+    assert isinstance(run.outcome, SimulatedOutcome)
+    totals = Counter[str]()
+    for simulation in run.outcome.simulations:
+        for counts in simulation.counters.by_pc.values() if simulation.counters else ():
+            totals.update(counts)
+    return run.verdict, {name: totals[key] for name, key in _COUNTS.items()}
+
+
+class SimulatedSweep(Sweep):
+    def __init__(self, config: str, target: Target, seed: int) -> None:
+        super().__init__(Report("sim", target.name, seed, [], config), target)
+        self._seen: dict[tuple[AnyProblem, Config], tuple[Verdict, dict[str, int]]] = {}
+
+    def measure(self, result: Result, job: Job) -> Result:
+        small = job.reduced()
+        if (key := (small.problem, small.config)) not in self._seen:  # a sweep over sizes shrinks to one problem
+            self._seen[key] = counted(small, self.report.seed)
+        (verdict, counts), changes = self._seen[key], small.changes_from(job)
+        floor_us = self.target.gpu.floor_us(result.moved_bytes, result.flops, job.problem.dtype)
+        result = replace(result, reduced_to=changes, counts=counts, model_floor_us=floor_us)
+        return _judged(result, Verdict("reduced", verdict.findings) if changes else verdict)
+
+
+class TimedSweep(Sweep):
+    def __init__(
+        self,
+        config: str,
+        target: Target,
+        seed: int,
+        hot: bool,
+        device: DeviceInfo,
+        worker: Worker[Station],
+        libraries: Collection[str],
+    ) -> None:
+        """`libraries` are those whose peers are wanted, if they are installed."""
+        gpu = worker.call(Station.machine)
+        super().__init__(Report("cuda", target.name, seed, [], config, gpu=gpu, cache="hot" if hot else "cold"), target)
+        self.gpu_name, self.device, self.worker, self.libraries = device.name, device, worker, libraries
+        self._sought: set[str] = set()
+
+    def measure(self, result: Result, job: Job) -> Result:
+        ours = self.worker.call(Station.ours, job.problem, job.target, job.config)
+        result = replace(_judged(result, ours.verdict), timing=ours.timing)
+        if ours.timing is None:
+            return result
+        peers = [self._peer(COPY, Station.copy, job.moved_bytes)]
+        for name, peer in peers_of(result.op).items():
+            if peer.family in self.libraries and (version := peer.library.version()):
+                self.report.versions[peer.library.name] = version
+                peers.append(self._peer(name, Station.peer, job.problem, name))
+        self._find_ceilings(job)
+        return replace(result, peers=peers)
+
+    def _peer(self, name: str, method: Any, *arguments: object) -> PeerResult:
+        try:
+            found: PeerResult = self.worker.call(method, *arguments)
+        except GpukitError as error:
+            return PeerResult(name, note=str(error))
+        return found
+
+    def _find_ceilings(self, job: Job) -> None:
+        """Each is measured once, when a case first needs it."""
+        dtype = job.problem.dtype
+        searches = {COPY: self._copy_ceilings()} | ({dtype.name: self._matmuls(dtype)} if job.problem.flops() else {})
+        for name in searches.keys() - self._sought:
+            self._sought.add(name)
+            if best := max(searches[name], key=lambda ceiling: ceiling.per_us, default=None):
+                self.report.ceilings[name] = best
+
+    def _copy_ceilings(self) -> Iterator[Ceiling]:
+        with suppress(GpukitError):
+            moved, timing = self.worker.call(Station.copy_ceiling)
+            yield Ceiling(moved / timing.median_us, f"a copy of {moved / 2**21:,.0f} MiB")
+
+    def _matmuls(self, dtype: DType) -> Iterator[Ceiling]:
+        size = min(next_power_of_two(64 * self.device.sms), _LARGEST_MATMUL) // (2 if dtype.size > 2 else 1)
+        timings = {}
+        if "torch" in self.libraries and TORCH.version():
+            timings["PyTorch"] = self._peer("torch", Station.torch_matmul, dtype.numpy.name, size).timing
+        if "matmul" in OPS:
+            with suppress(GpukitError):
+                problem = OPS["matmul"].create({"m": size, "n": size, "k": size, "dtype": dtype}, {})
+                config = planned(problem, self.target, None, None, self.gpu_name).config
+                timings["gpukit"] = self.worker.call(Station.ours, problem, self.target, config).timing
+        for source, timing in timings.items():
+            if timing:
+                yield Ceiling(2 * size**3 / timing.median_us, f"{source}'s matmul of {size}^3")

@@ -1,5 +1,6 @@
 """Benchmark configs: top-level keys are defaults for every case, and a list sweeps."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gpukit.dtypes import DType
 from gpukit.errors import InputError, UnsupportedError, unknown
 from gpukit.harness.documents import Node, read_document
 from gpukit.harness.jobs import variant_named
@@ -33,6 +35,12 @@ class Case:
 
     def problem(self) -> AnyProblem:
         return self.op.create(self.options, {})
+
+    def settings(self) -> dict[str, Any]:
+        """As JSON values, even of a case that the op refuses."""
+        default = next(field.default for field in dataclasses.fields(self.op) if field.name == "dtype")
+        values = {"dtype": default, **self.options}
+        return {name: value.name if isinstance(value, DType) else value for name, value in values.items()}
 
 
 def read_config(path: Path, overrides: Mapping[str, str] | None = None) -> list[Case]:

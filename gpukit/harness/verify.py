@@ -12,6 +12,7 @@ from gpukit.backends.base import Progress, no_progress
 from gpukit.dtypes import UNSIGNED, Array, dtype_of
 from gpukit.findings import Finding
 from gpukit.harness.expected import Expected
+from gpukit.harness.memory import POISON
 from gpukit.harness.operands import Operands
 from gpukit.ops.problem import AnyProblem, Index, Reference
 from gpukit.plan import Buffer
@@ -43,11 +44,19 @@ def tolerance(reference: Reference, output: Array) -> Expected:
 
 
 class Verifier:
-    """Made before the run, so that it knows what the outputs held."""
+    """Made before the run, so that it knows what the outputs held. For many runs, it can `remember` references."""
 
-    def __init__(self, problem: AnyProblem, operands: Operands, budget: int = FULL_COST) -> None:
+    def __init__(
+        self, problem: AnyProblem, operands: Operands, budget: int = FULL_COST, remember: bool = False
+    ) -> None:
         self.problem, self.buffers, self.budget = problem, operands.buffers, budget
+        self._remember, self._remembered = remember, dict[int, dict[str, Reference]]()
         self._before = {name: _Before(buffer) for name, buffer in self.buffers.items() if buffer.writable}
+
+    def restore(self) -> None:
+        """For another run: an in-place operand gets its values back, and an output its poison."""
+        for before in self._before.values():
+            before.restore()
 
     def references(self, index: Index) -> dict[str, Reference]:
         inputs = {name: buffer.array for name, buffer in self.buffers.items() if not buffer.writable}
@@ -60,14 +69,17 @@ class Verifier:
         numbers = _sample(grid.count, max(self.budget // grid.piece_cost, 2))
         findings = [finding for name, before in self._before.items() for finding in before.strays(name)]
         for done, number in enumerate(numbers, 1):
-            if wrong := list(self._mismatches(grid.piece(number), whole=grid.count == 1)):
+            references = self._remembered.get(number) or self.references(grid.piece(number))
+            if self._remember:
+                self._remembered[number] = references
+            if wrong := list(self._mismatches(references, grid.piece(number), whole=grid.count == 1)):
                 findings += wrong
                 break
             progress(done / len(numbers))
         return Verdict("full" if len(numbers) == grid.count else "sampled", findings)
 
-    def _mismatches(self, index: Index, whole: bool) -> Iterator[Finding]:
-        for name, reference in self.references(index).items():
+    def _mismatches(self, references: dict[str, Reference], index: Index, whole: bool) -> Iterator[Finding]:
+        for name, reference in references.items():
             got = self.buffers[name].array[index]
             expected = tolerance(reference, got)
             if reference.error is None:  # bits, so that a NaN's payload and a zero's sign count
@@ -98,6 +110,14 @@ class _Before:
     @property
     def array(self) -> Array:
         return self._elements(self.kept)
+
+    def restore(self) -> None:
+        if self.is_whole:
+            self.now[:] = self.kept
+        else:
+            guard = self.buffer.guard
+            self.now[:] = POISON
+            self.now[:guard], self.now[len(self.now) - guard :] = self.kept[:guard], self.kept[guard:]
 
     def strays(self, name: str) -> Iterator[Finding]:
         changed = (self.now if self.is_whole else self._guards()) ^ self.kept

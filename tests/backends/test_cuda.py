@@ -17,7 +17,7 @@ from gpukit.dtypes import BF16, F16, F64, I8, U64
 from gpukit.layouts import address_of
 from gpukit.plan import Buffer, Plan
 from tests.backends.kernels import AXPY, GATHER, POKE, RELAY, SCAN, TRANSPOSE, entry, plan
-from tests.standin.driver import BYTES_PER_US, L2_BYTES, LAUNCH_US, the_driver
+from tests.standin.driver import L2_BYTES, the_driver
 from tests.standin.images import Module
 
 pytestmark = pytest.mark.standin
@@ -189,18 +189,3 @@ def test_a_resident_plan_launches_again_without_copies():
         resident.fetch()
     assert y.tolist() == [6] * 5
     assert (the_driver().calls["cuMemcpyHtoD"], the_driver().calls["cuMemcpyDtoH"]) == (2, 1)
-
-
-def test_timing_counts_the_launches_and_not_the_flush():
-    cuda = Cuda()
-    with cuda.load(plan(POKE, "s", 0) + plan(POKE, "s", 4, scratch={"s": 8}), {}) as resident:
-        samples = cuda.time(resident.launch)
-    assert samples == pytest.approx([2 * LAUNCH_US] * max(len(samples), 1))
-    assert the_driver().calls["cuMemsetD8Async"] > len(samples)
-    assert the_driver().memory.regions == []
-
-
-def test_timing_a_copy():
-    samples = Cuda().time_copy(5000)
-    assert samples == pytest.approx([5000 / BYTES_PER_US] * max(len(samples), 1))
-    assert the_driver().memory.regions == []

@@ -1,7 +1,8 @@
 """A stand-in for NVIDIA's driver, whose launches run on the simulator. docs/gpu.md lists its settings.
 
 Each `cu` method is the call of that name, and gets every argument as an unsigned integer. Work is done at once,
-but faults and events only show once the host has waited, as they may on a GPU.
+but faults and events only show once the host has waited, as they may on a GPU. A kernel that is given mapped host
+memory runs at that wait too, and stalls the stream until then.
 """
 
 import collections
@@ -31,7 +32,10 @@ from tests.standin.status import Refusal, Status, demand
 # Events read a made-up clock, which only work moves, so a test knows what a timing must come to.
 LAUNCH_US = 10.0
 BYTES_PER_US = 1000.0
+HOST_US = 3.0  # what the GPU waits for each launch or copy, unless its stream is stalled
 L2_BYTES = 2**16
+CLOCK_KHZ, MEMORY_CLOCK_KHZ, BUS_BITS = 1_000_000, 20_000, 512  # a peak of 2.56 GB/s, against a copy's 2
+BUS_ID = "0000:3B:00.0"
 
 _BEFORE_INIT = {"cuInit", "cuDriverGetVersion", "cuGetErrorString", "cuGetErrorName"}
 _NEED_CONTEXT = ("cuMem", "cuModule", "cuFunc", "cuLaunch", "cuStream", "cuEvent", "cuCtxSynchronize", "cuCtxGetDevice")
@@ -45,6 +49,8 @@ _CONTEXT = 0xC0DA
 _DEFAULT_STREAMS = (0, 1, 2)
 _JIT_ERROR_LOG, _JIT_ERROR_LOG_BYTES = 5, 6
 _MAX_DYNAMIC_SHARED = 8
+_DEVICE_MAP = 2
+_POLLING_STEPS = 200  # a kernel that is still polling the host after these would wait out its patience
 
 
 def unversioned(name):
@@ -98,6 +104,8 @@ class Driver:
         self.initialized, self.retained = False, 0
         self.pending_fault = self.fault = Status.SUCCESS
         self.clock_us, self.waits = 0.0, 0
+        self.pinned, self.mapped = {}, GlobalMemory()  # regions by host address, and those that kernels can see
+        self.polling, self.stalls = [], 0  # launches that await the host, and how many it has left waiting
         self._numbers, self._lock = itertools.count(1), threading.RLock()
 
     def call(self, name, arguments):
@@ -154,6 +162,11 @@ class Driver:
 
     def _wait(self):
         self.waits += 1
+        while self.polling:
+            run = simulate(*self.polling.pop(0), self.mapped, Options(sanitize=False, max_steps=_POLLING_STEPS))
+            if not run.finished and run.findings[-1].kind != "deadlock":
+                self.pending_fault = _FAULTS.get(run.findings[-1].kind, Status.LAUNCH_FAILED)
+            self.stalls += not run.finished
         self.fault = self.pending_fault
         demand(not self.fault, self.fault)
 
@@ -165,7 +178,10 @@ class Driver:
     def _move(self, destination, source, stream=0):
         self._check_stream(stream)
         destination[:] = source
-        self.clock_us += destination.size / BYTES_PER_US
+        self._work(destination.size / BYTES_PER_US)
+
+    def _work(self, microseconds):
+        self.clock_us += microseconds + (0 if self.polling else HOST_US)
 
     # The driver and its device
 
@@ -194,6 +210,11 @@ class Driver:
         self._check_device(device)
         _store_text(out, size, "Stand-in GPU")
 
+    def cuDeviceGetPCIBusId(self, out, size, device):
+        self._check_device(device)
+        demand(size > len(BUS_ID), Status.INVALID_VALUE)
+        _store_text(out, size, BUS_ID)
+
     def cuDeviceTotalMem(self, out, device):
         self._check_device(device)
         _store(out, self.memory_bytes)
@@ -202,6 +223,7 @@ class Driver:
         self._check_device(device)
         major, minor = divmod(self.sm, 10)
         values = {1: MAX_BLOCK_THREADS, 8: STATIC_SHARED_BYTES, 10: 32, 16: 4}  # 10: warp size; 16: SMs
+        values |= {13: CLOCK_KHZ, 36: MEMORY_CLOCK_KHZ, 37: BUS_BITS}
         values |= {38: L2_BYTES, 75: major, 76: minor, 97: self.shared_limit}
         demand(attribute in values, Status.NOT_SUPPORTED)
         _store(out, values[attribute], c_int)
@@ -273,6 +295,24 @@ class Driver:
             region = self.memory.nearest(address)
             demand(region and region.base == address, Status.INVALID_VALUE)
             self.memory.remove(region)
+
+    def cuMemHostAlloc(self, out, size, flags):
+        demand(size and flags < 8, Status.INVALID_VALUE)
+        region = Region("host", "global", next(self._numbers) << 36, size, np.full(size, 0xCD, np.uint8))
+        _store(out, region.data.ctypes.data)
+        self.pinned[region.data.ctypes.data] = region
+        if flags & _DEVICE_MAP:
+            self.mapped.add(region)
+
+    def cuMemHostGetDevicePointer(self, out, host, flags):
+        demand(flags == 0 and self.pinned.get(host) in self.mapped.regions, Status.INVALID_VALUE)
+        _store(out, self.pinned[host].base)
+
+    def cuMemFreeHost(self, host):
+        self._wait()
+        demand(host in self.pinned, Status.INVALID_VALUE)
+        if (region := self.pinned.pop(host)) in self.mapped.regions:
+            self.mapped.remove(region)
 
     def cuMemcpyHtoD(self, destination, source, size):
         self._wait()
@@ -353,13 +393,16 @@ class Driver:
         arguments = list(map(ctypes.string_at, _host_array(values, len(sizes), c_uint64).tolist(), sizes))
         if self.pending_fault:
             return
+        if any(region.base.to_bytes(8, "little") in arguments for region in self.mapped.regions):
+            self.polling.append((function.entry, Geometry(grid, block, shared), arguments))
+            return
         try:
             run = simulate(
                 function.entry, Geometry(grid, block, shared), arguments, self.memory, Options(sanitize=False)
             )
         except InputError as error:  # a block that .reqntid or .maxntid rules out
             raise Refusal(Status.INVALID_VALUE) from error
-        self.clock_us += LAUNCH_US
+        self._work(LAUNCH_US)
         if not run.finished:
             self.pending_fault = _FAULTS.get(run.findings[-1].kind, Status.LAUNCH_FAILED)
 

@@ -1,0 +1,55 @@
+"""What the commands that take a config share."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import click
+from rich.text import Text
+
+from gpukit.backends.driver import DeviceInfo
+from gpukit.cli import reports
+from gpukit.cli.op_commands import ARCH, BACKEND, JSON, SEED
+from gpukit.cli.output import out, print_indented
+from gpukit.harness.configs import Case, read_config, select_cases
+from gpukit.targets import DEFAULT_TARGET, Target, target_for_device, target_named
+
+PATH = click.Path(path_type=Path, readable=False)
+PARAMETERS = [
+    click.Argument(["config"], metavar="CONFIG.yaml", type=PATH),
+    click.Option(["--case", "names"], multiple=True, metavar="NAME", help="Only this case; may be repeated."),
+    click.Option(["--dtype"], metavar="TYPE", help="Replaces the config's."),
+    click.Option(["--variant"], metavar="NAME", help="Replaces the config's."),
+    ARCH,
+    BACKEND,
+    SEED,
+    click.Option(
+        ["--timeout"],
+        type=click.IntRange(1, 10**6),
+        metavar="SECONDS",
+        default=300,
+        help="For each kernel or peer on a GPU.  [default: 300]",
+    ),
+    JSON,
+]
+_STYLES = {"ok": "green", "skipped": "yellow", "WRONG": "bold red", "FAILED": "bold red"}
+_STYLES |= {"faster": "green", "unclear": "yellow", "slower": "bold red"}
+
+
+def chosen_cases(config: Path, names: tuple[str, ...], dtype: str | None, variant: str | None) -> list[Case]:
+    given = {"dtype": dtype, "variant": variant}
+    return select_cases(read_config(config, {key: text for key, text in given.items() if text is not None}), names)
+
+
+def chosen_target(arch: str | None, device: DeviceInfo | None) -> Target:
+    return target_named(arch) if arch else target_for_device(device.sm) if device else DEFAULT_TARGET
+
+
+def print_table(caption: str, headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
+    """Only words wrap, so that a figure stays beside its unit."""
+    table = reports.table(*headers, left=left)
+    for column in table.columns[left:]:
+        column.no_wrap = True
+    for first, *rest in rows:
+        table.add_row(first, *(Text(cell, _STYLES.get(cell, "")) for cell in rest))
+    print_indented(caption, 0)
+    out.print("", table, "")

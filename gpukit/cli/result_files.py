@@ -1,0 +1,89 @@
+"""A benchmark's report as JSON, CSV or Markdown."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from gpukit.cli.reports import settings_text
+from gpukit.cli.result_tables import notes, sections, status
+from gpukit.errors import InputError
+from gpukit.harness.figures import figures_of
+from gpukit.harness.results import SCHEMA, Report, Result
+
+_CSV_COLUMNS = (
+    *("case", "status", "op", "dtype", "options", "variant", "tuned", "backend", "gpu", "arch", "cache", "coverage"),
+    *("time_us", "spread", "samples", "stop", "gb_per_s", "tflops", "copy_ceiling_share", "matmul_ceiling_share"),
+    *("best_peer", "ratio_to_best", "model_floor_us", "reduced_to", "sectors", "bank_conflicts", "warp_instructions"),
+    *("registers", "spill_bytes", "ptx_sha256", "notes"),
+)
+
+
+def _entry(result: Result, report: Report) -> dict[str, Any]:
+    """The figures are for other programs. gpukit works them out again when it reads the file."""
+    return asdict(result) | {"backend": report.backend, "arch": report.arch} | asdict(figures_of(result, report))
+
+
+def as_json(report: Report) -> str:
+    fields = {name: value for name, value in asdict(report).items() if name != "results"}
+    text = json.dumps(
+        {"schema": SCHEMA, **fields, "results": [_entry(each, report) for each in report.results]}, indent=2
+    )
+    # A line for each of thousands of samples would bury the rest.
+    return re.sub(r"\[\n[\s\d.,e+-]*\]", lambda numbers: f"[{' '.join(numbers[0][1:-1].split())}]", text) + "\n"
+
+
+def as_csv(report: Report) -> str:
+    peers = dict.fromkeys(peer.name for result in report.results for peer in result.peers if peer.timing)
+    columns = [*_CSV_COLUMNS, *(f"{name}_{what}" for name in peers for what in ("us", "verified"))]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns, extrasaction="ignore", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writeheader()
+    for result in report.results:
+        row: dict[str, Any] = {**_entry(result, report), **result.counts, "status": status(result)}
+        remarks = [result.skipped, result.error, *(str(each.get("message")) for each in result.findings), *row["flags"]]
+        row |= {"gpu": report.gpu and report.gpu.name, "cache": report.cache, "notes": "; ".join(filter(None, remarks))}
+        row |= {name: settings_text(row[name]) for name in ("options", "reduced_to")}
+        if result.timing:
+            row |= {"samples": len(result.timing.samples_us), "stop": result.timing.stop}
+        for peer in result.peers:
+            row |= {f"{peer.name}_us": peer.timing and peer.timing.median_us, f"{peer.name}_verified": peer.verified}
+        writer.writerow({name: _cell(value) for name, value in row.items()})
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet takes text that starts like a formula for one, quoted or not, unless an apostrophe leads."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def as_markdown(report: Report) -> str:
+    blocks = []
+    for section in sections(report):
+        rule = [":--" if number < section.left else "--:" for number in range(len(section.headers))]
+        rows = [map(_escaped, section.headers), rule, *(map(_escaped, row) for row in section.rows)]
+        blocks += [_escaped(section.caption), "\n".join(f"| {' | '.join(row)} |" for row in rows)]
+    versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    lines = [*notes(report), f"From {report.config} on {report.date[:10]}, with seed {report.seed}: {versions}."]
+    # What begins a line could also open a list or a heading.
+    items = (re.sub(r"^(\d*)([-+#.)])", r"\1\\\2", _escaped(line)) for line in lines)
+    return "\n\n".join([*blocks, "\n".join(f"- {item}" for item in items)]) + "\n"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+
+
+_FORMATS: dict[str, Callable[[Report], str]] = {".json": as_json, ".csv": as_csv, ".md": as_markdown}
+
+
+def format_for(path: Path) -> Callable[[Report], str]:
+    if (chosen := _FORMATS.get(path.suffix.lower())) is None:
+        raise InputError(f"cannot tell the format of {path}; its name must end in {', '.join(_FORMATS)}")
+    return chosen

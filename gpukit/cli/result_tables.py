@@ -1,0 +1,147 @@
+"""A benchmark's report in words and rows, which the terminal and Markdown both show."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gpukit.cli.reports import duration, settings_text
+from gpukit.harness.figures import Figures, figures_of, geometric_mean
+from gpukit.harness.results import COPY, Report, Result
+from gpukit.targets import TARGETS
+
+NOTHING = "-"
+
+
+@dataclass(frozen=True)
+class Section:
+    caption: str
+    headers: list[str]
+    rows: list[list[str]]
+    left: int = 1  # how many columns are words, and not figures
+
+
+def sections(report: Report) -> list[Section]:
+    if report.backend == "sim":
+        return [_simulated(report)]
+    timed = [(result, figures_of(result, report)) for result in report.results if result.timing]
+    ops = dict.fromkeys(result.op for result, _ in timed)  # each has its own peers
+    return [_times(report), *(_ratios([pair for pair in timed if pair[0].op == op]) for op in ops)]
+
+
+def status(result: Result) -> str:
+    return "skipped" if result.skipped else "FAILED" if result.error else "ok" if result.verified else "WRONG"
+
+
+def _simulated(report: Report) -> Section:
+    gpu = TARGETS[report.arch].gpu.name if report.arch in TARGETS else report.arch
+    caption = (
+        f"Nothing was timed: this ran on the simulator, for {report.arch}. Each case's own PTX was verified at the "
+        f"size shown. The floor is a roofline model of the full size on an NVIDIA {gpu}, not a measurement."
+    )
+    rows = [
+        [
+            result.case,
+            status(result),
+            (settings_text(result.reduced_to) or "full size") if result.counts else NOTHING,
+            duration(result.model_floor_us) if result.model_floor_us else NOTHING,
+        ]
+        for result in report.results
+    ]
+    return Section(caption, ["case", "result", "verified at", "model floor"], rows, left=3)
+
+
+def _rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
+
+
+def _times(report: Report) -> Section:
+    rows = []
+    for result in report.results:
+        if result.timing is None:
+            rows.append([result.case, status(result), *[NOTHING] * 4])
+            continue
+        figures = figures_of(result, report)
+        shares = {"matmul": figures.matmul_ceiling_share, "copy": figures.copy_ceiling_share}
+        nearest = max(shares, key=lambda name: shares[name] or 0)
+        rows.append(
+            [
+                result.case,
+                duration(result.timing.median_us),
+                f"{figures.spread:.1%}",
+                f"{len(result.timing.samples_us)}{'' if result.timing.stop == 'settled' else '+'}",
+                f"{_rate(figures.tflops)} TFLOP/s" if figures.tflops else f"{_rate(figures.gb_per_s or 0)} GB/s",
+                f"{shares[nearest]:.0%} {nearest}" if shares[nearest] else NOTHING,
+            ]
+        )
+    return Section(_conditions(report), ["case", "median", "spread", "samples", "rate", "of ceiling"], rows)
+
+
+def _conditions(report: Report) -> str:
+    ceilings = [
+        f"{_rate(each.per_us / 1e3)} GB/s ({each.source})"
+        if name == COPY
+        else f"{_rate(each.per_us / 1e6)} {name} TFLOP/s ({each.source})"
+        for name, each in report.ceilings.items()
+    ]
+    gpu = report.gpu and f"{report.gpu.name} (driver {report.gpu.driver or 'unknown'}, CUDA {report.gpu.cuda})"
+    return (
+        f"Measured on {gpu} for {report.arch}, with a {report.cache} L2, and verified before and after. "
+        f"Ceilings in this run: {', '.join(ceilings) or 'none'}."
+    )
+
+
+def _ratios(timed: list[tuple[Result, Figures]]) -> Section:
+    names = list(dict.fromkeys(name for _, figures in timed for name in figures.ratios))
+    columns = {name: [figures.ratios.get(name) for _, figures in timed] for name in names}
+    if any(figures.best_peer for _, figures in timed):
+        columns["best"] = [figures.ratio_to_best for _, figures in timed]
+
+    def cell(ratio: float | None, missed: bool = False) -> str:
+        return NOTHING if ratio is None else f"{'*' * missed}{ratio:.2f}"
+
+    rows = []
+    for number, (result, figures) in enumerate(timed):
+        missed = {peer.name for peer in result.peers if peer.verified is False}
+        missed |= {"best"} if figures.best_peer in missed else set()
+        rows.append([result.case, *(cell(ratios[number], name in missed) for name, ratios in columns.items())])
+    rows.append(["geometric mean", *(cell(geometric_mean(ratios)) for ratios in columns.values())])
+    caption = f"gpukit's {timed[0][0].op} against each peer, as a ratio of speeds: above 1, gpukit is faster."
+    return Section(caption, ["case", *columns], rows)
+
+
+def notes(report: Report) -> list[str]:
+    """Whatever qualifies the tables, each thing once, with the cases that it is true of."""
+    cases = defaultdict(list)
+    for result in report.results:
+        for remark in dict.fromkeys(_remarks(result, report)):
+            cases[remark].append(result.case)
+    whole = len(report.results) > 1
+    lines = [
+        f"{'Every case' if whole and len(names) == len(report.results) else '; '.join(names)}: {remark}"
+        for remark, names in cases.items()
+    ]
+    return lines + ["The run was interrupted, so later cases are missing."] * (not report.complete)
+
+
+def _remarks(result: Result, report: Report) -> Iterator[str]:
+    if result.skipped or result.error:
+        yield f"skipped, as {result.skipped}" if result.skipped else f"failed: {result.error}"
+    for finding in result.findings:
+        yield f"{finding.get('kind')}: {finding.get('message')}"
+    if result.spill_bytes:
+        yield f"the kernel spills {result.spill_bytes} bytes"
+    if result.tuned:
+        yield "ran with a tuned configuration"
+    if result.timing and result.timing.stop != "settled":
+        yield "+ sampling reached its time limit before the noise settled"
+    if result.timing and result.timing.throttled is None:
+        yield "whether the clocks were throttled is not known"
+    yield from figures_of(result, report).flags
+    absent = defaultdict(list)
+    for peer in result.peers:
+        if peer.timing is None:
+            absent[peer.note].append(peer.name)
+        elif not peer.verified:
+            yield f"* {peer.name} was timed, but misses our check"
+    for reason, names in absent.items():
+        yield f"no time for {', '.join(names)}: {reason}"
