@@ -149,6 +149,7 @@ class Kernel:
         end = ir.Label(self.code.label("endif"))
         if (register := guard(condition)) is None:
             yield
+            self._last_when = None  # or an `otherwise` would join a `when` inside this one
             return
         self.code.emit("bra", end.name, guard=ir.Not(register))
         with self._scope():
@@ -173,6 +174,7 @@ class Kernel:
         if isinstance(step, int) and step < 1:
             raise BuildError(f"a loop counts up, so its step cannot be {step}")
         dtype = next((bound.dtype for bound in (start, stop, step) if isinstance(bound, Value)), I32)
+        stop, step = (bound.snapshot() if isinstance(bound, Value) else bound for bound in (stop, step))
         counter, top = self.var(start, dtype), self.code.label("loop")
         with self.when(counter < stop):
             self.code.body.append(ir.Label(top))

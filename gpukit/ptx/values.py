@@ -1,7 +1,7 @@
 """Typed run-time values. Operators emit instructions; Python numbers take the other operand's type."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -110,7 +110,9 @@ class Value:
     __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
     __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
     __floordiv__, __mod__ = _operator("//"), _operator("%")
+    __rfloordiv__, __rmod__ = _operator("//", reflected=True), _operator("%", reflected=True)
     __lshift__, __rshift__ = _operator("<<"), _operator(">>")
+    __rlshift__, __rrshift__ = _operator("<<", reflected=True), _operator(">>", reflected=True)
     __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
 
     def __eq__(self, other: "Value | float") -> "Value":  # type: ignore[override]
@@ -130,8 +132,10 @@ class Value:
         source = self.dtype
         if dtype is source or (dtype.is_integer and source.is_integer and dtype.size == source.size > 1):
             return self.bitcast(dtype)
-        if BOOL in (source, dtype):
-            return self != 0 if dtype is BOOL else select(self, constant(self.code, 1, dtype), 0)
+        if source is BOOL:
+            return select(self, constant(self.code, 1, dtype), 0)
+        if dtype is BOOL:
+            return (self if source.size > 2 else self.to(F32 if source.is_float else U32)) != 0
         if source is BF16:  # a shift, which every target has
             return (self.bitcast(U16).to(U32) << 16).bitcast(F32).to(dtype)
         if dtype is BF16 and source is not F32:
@@ -150,6 +154,17 @@ class Value:
         return self
 
 
+def _update(symbol: str) -> Callable[["Var", "Value | float"], "Var"]:
+    def method(self: "Var", other: "Value | float") -> "Var":
+        if symbol in ("//", "%", "<<", ">>"):  # these have rules of their own
+            self.set(_binary(symbol, self, other))
+        else:
+            self.code.emit(_opcode(symbol, self.dtype), self.register, self.register, operand(other, self.dtype))
+        return self
+
+    return method
+
+
 class Var(Value):
     """A register that is assigned again, to carry a value round a loop or out of a branch."""
 
@@ -159,18 +174,10 @@ class Var(Value):
     def set(self, value: Value | float, where: "Condition" = None) -> None:
         self.code.emit(f"mov.{raw_type(self.dtype)}", self.register, operand(value, self.dtype), guard=guard(where))
 
-    def _update(self, symbol: str, other: Value | float) -> Self:
-        self.code.emit(_opcode(symbol, self.dtype), self.register, self.register, operand(other, self.dtype))
-        return self
-
-    def __iadd__(self, other: Value | float) -> Self:
-        return self._update("+", other)
-
-    def __isub__(self, other: Value | float) -> Self:
-        return self._update("-", other)
-
-    def __imul__(self, other: Value | float) -> Self:
-        return self._update("*", other)
+    # All of them: with one missing, `v |= x` would only rebind the name, and a loop would not carry it.
+    __iadd__, __isub__, __imul__, __itruediv__ = _update("+"), _update("-"), _update("*"), _update("/")
+    __ifloordiv__, __imod__, __ilshift__, __irshift__ = _update("//"), _update("%"), _update("<<"), _update(">>")
+    __iand__, __ior__, __ixor__ = _update("&"), _update("|"), _update("^")
 
 
 def assign(variables: Sequence[Var], values: Sequence[Value]) -> None:
@@ -234,6 +241,10 @@ def apply(operation: str, *values: Value | float) -> Value:
 def _binary(symbol: str, left: Value | float, right: Value | float) -> Value:
     dtype = _type_of(left, right)
     if isinstance(left, Value) and type(right) is int and dtype.is_integer:
+        if symbol in ("//", "%") and right == 0:
+            raise BuildError(f"'{symbol}' by zero")
+        if symbol == "*":
+            literal(right, dtype)  # as a shift, a factor that does not fit would quietly give 0
         if _RIGHT_IDENTITIES.get(symbol) == right:
             return left.snapshot()
         if (symbol, right) in (("*", 0), ("%", 1), ("&", 0)):
@@ -244,12 +255,11 @@ def _binary(symbol: str, left: Value | float, right: Value | float) -> Value:
             )
     if symbol in ("//", "%") and dtype.kind == "signed":
         raise BuildError(f"signed '{symbol}' rounds differently in PTX and Python: use a power of two, or .to(U32)")
-    if symbol in ("<<", ">>") and isinstance(left, Value):
+    if symbol in ("<<", ">>"):
         if isinstance(right, Value) and not right.dtype.is_integer:
             raise BuildError(f"a shift count must be an integer, not {right.dtype}")
-        return instruction(
-            _opcode(symbol, dtype), dtype, left, right.to(U32) if isinstance(right, Value) else literal(right, U32)
-        )
+        count = right.to(U32) if isinstance(right, Value) else literal(right, U32)
+        return instruction(_opcode(symbol, dtype), dtype, _typed(left, dtype), count)
     return apply(symbol, left, right)
 
 

@@ -33,6 +33,11 @@ def _join(low: Value, high: Value, dtype: DType) -> Value:
     return Value(code, joined, dtype)
 
 
+def _check_count(count: int, dtype: DType) -> None:
+    if (size := count * dtype.size) not in (1, 2) and size % WORD_BYTES:
+        raise BuildError(f"a vector is 1 or 2 bytes, or whole words, and {count} of {dtype} is not")
+
+
 def _gather_word(sources: Sequence[tuple[Value, int]]) -> Value:
     """A word made of these (word, byte) pairs."""
     words = list({word.register: word for word, _ in sources}.values())
@@ -64,6 +69,7 @@ class Vector:
         """The values converted to `dtype`."""
         for value in values:
             operand(value, values[0].dtype)
+        _check_count(len(values), dtype)
         if dtype.size >= WORD_BYTES:
             converted = [value.to(dtype) for value in values]
             words = [w for v in converted for w in (_split(v, U32) if dtype.size == 8 else [v.bitcast(U32)])]
@@ -82,6 +88,7 @@ class Vector:
         dtype = picks[0][0].dtype
         if any(vector.dtype is not dtype or not 0 <= at < vector.count for vector, at in picks):
             raise BuildError("gather needs vectors of one type, and positions inside them")
+        _check_count(len(picks), dtype)
         sources = [
             (vector.words[byte // WORD_BYTES], byte % WORD_BYTES)
             for vector, at in picks
@@ -111,7 +118,7 @@ class Vector:
         bits, words = self.dtype.bits, self.words
         if bits == 64:
             return [low | high != 0 for low, high in zip(words[::2], words[1::2], strict=True)]
-        if self.count == 1 or bits == 32:
+        if bits == 32:
             return [word != 0 for word in words]
         return [words[at * bits // 32] & (1 << bits) - 1 << at * bits % 32 != 0 for at in range(self.count)]
 
