@@ -67,6 +67,12 @@ class Layout:
         shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
+    def split(self, axis: int, parts: int) -> "Layout":
+        """With one axis as two: which of its equal parts, and where in that."""
+        extent, stride = self.shape[axis] // parts, self.strides[axis]
+        shape = (*self.shape[:axis], parts, extent, *self.shape[axis + 1 :])
+        return replace(self, shape=shape, strides=(*self.strides[:axis], stride * extent, *self.strides[axis:]))
+
     def broadcast(self, shape: Sequence[int]) -> "Layout":
         """The view of this operand as `shape`, by NumPy's rules. The caller has checked that it fits."""
         own = zip(self.shape, self.strides, shape[len(shape) - self.rank :], strict=True)
@@ -78,12 +84,12 @@ class Layout:
         if width == 1:
             return True
         axis %= self.rank
-        others = (self.strides[a] for a in range(self.rank) if a != axis and self.shape[a] != 1)
+        others = (a for a in range(self.rank) if a != axis)
         return (
             self.strides[axis] == 1
             and self.align % (width * self.dtype.size) == 0
             and self.shape[axis] % width == 0
-            and all(stride % width == 0 for stride in others)
+            and all(self.strides[a] % width == 0 or self.shape[a] == 1 for a in others)
         )
 
     def vector_width(self, axis: int = -1) -> int:

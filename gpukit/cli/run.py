@@ -41,7 +41,7 @@ def _run(
     """
     op = request.op
     only_input = op.inputs[0] if len(op.inputs) == 1 else None
-    files = InputFiles.read(op, _named_paths("--in", inputs, only_input), request.options.get("dtype"))
+    files = InputFiles.read(op, _named_paths("--in", inputs, only_input), request.options)
     problem = op.create(request.options, files.arrays)
     destinations = _destinations(problem, outputs)
     backend = choose_backend(backend_name, OWN_KERNELS)

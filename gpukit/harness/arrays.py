@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from gpukit.dtypes import BF16, F32, Array, DType, dtype_of
+from gpukit.dtypes import BF16, F32, Array, dtype_of
 from gpukit.errors import InputError
 from gpukit.harness.files import as_dtype, read_array, write_array
 from gpukit.ops.problem import AnyProblem
@@ -19,12 +20,12 @@ class InputFiles:
     overflowed: list[Path]  # where the conversion to another dtype made finite values infinite
 
     @classmethod
-    def read(cls, op: type[AnyProblem], paths: Mapping[str, Path], dtype: DType | None) -> "InputFiles":
+    def read(cls, op: type[AnyProblem], paths: Mapping[str, Path], options: Mapping[str, Any]) -> "InputFiles":
         arrays, bf16_form, overflowed = {}, F32.numpy, []
         for name, path in paths.items():
             op.check_input(name)
             array = stored = read_array(path)
-            if dtype and name in op.inputs:
+            if dtype := op.input_dtype(name, options):
                 array = as_dtype(stored, dtype, str(path))
                 bf16_form = stored.dtype if dtype is BF16 and stored.dtype.kind != "f" else bf16_form
                 if stored.dtype.kind == "f" and np.isinf(array).sum() > np.isinf(stored).sum():

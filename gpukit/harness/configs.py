@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,12 +14,14 @@ from gpukit.dtypes import DType
 from gpukit.errors import InputError, UnsupportedError, unknown
 from gpukit.harness.documents import Node, read_document
 from gpukit.harness.jobs import variant_named
-from gpukit.ops import op_named
+from gpukit.ops import OPS, op_named
+from gpukit.ops.options import EXTENTS
 from gpukit.ops.problem import AnyProblem, as_text
 
 VERSION = 1
 MAX_CASES = 10_000
 _TOP_ONLY = ("version", "cases")
+_Parsed = dict[tuple[str, str, int], list[Any]]  # by op, key and list, so that a long default is read only once
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,11 @@ def read_config(path: Path, overrides: Mapping[str, str] | None = None) -> list[
     if listed is not None and (listed.is_null or not listed.items()):
         raise listed.error("cases is empty; list some, or remove it to run the top-level keys as one case")
     nodes = listed.items() if listed else [Node(path, document.line, {})]
-    sweeps = [_Sweep(node, defaults | _fields(node), overrides or {}, number) for number, node in enumerate(nodes, 1)]
-    if (count := sum(sweep.count for sweep in sweeps)) > MAX_CASES:
-        raise document.error(f"the sweeps make {count:,} cases, above the limit of {MAX_CASES:,}")
+    sweeps, count, parsed = list[_Sweep](), 0, _Parsed()
+    for number, node in enumerate(nodes, 1):
+        sweeps.append(_Sweep(node, defaults | _fields(node), overrides or {}, number, parsed))
+        if (count := count + sweeps[-1].count) > MAX_CASES:
+            raise node.error(f"with this, the sweeps make {count:,} cases, above the limit of {MAX_CASES:,}")
     cases: dict[str, Case] = {}
     for sweep in sweeps:
         for case in sweep.cases():
@@ -83,17 +88,30 @@ def _fields(node: Node) -> dict[str, Node]:
 class _Sweep:
     """One entry of `cases`, with every value that each key takes."""
 
-    def __init__(self, node: Node, fields: dict[str, Node], overrides: Mapping[str, str], number: int) -> None:
-        if "op" not in fields:
-            Node(node.path, node.line, {key: fields[key] for key in fields if ":" in key}).fields(["op"])
+    def __init__(
+        self, node: Node, fields: dict[str, Node], overrides: Mapping[str, str], number: int, parsed: _Parsed
+    ) -> None:
+        if "op" not in fields:  # it may only be misspelt
+            known = ["op", "name", "variant", *_TOP_ONLY, *(key for op in OPS.values() for key in op.options())]
+            Node(node.path, node.line, fields).fields(dict.fromkeys(known))
             raise node.error("the key 'op' is missing; it names the op, as in 'op: transpose'")
         with fields["op"].located():
             self.op = op_named(fields["op"].text())
         Node(node.path, node.line, fields).fields(["op", "name", "variant", *self.op.options(), *_TOP_ONLY])
         if nested := [fields[key] for key in _TOP_ONLY if key in fields]:
             raise nested[0].error(f"'{nested[0].key}' belongs at the top level, not in a case")
-        self.node, self.name = node, fields["name"].text() if "name" in fields else f"{self.op.op}-{number}"
-        self.values = {key: self._values(key, value) for key, value in fields.items() if key not in ("op", "name")}
+        self.node, self.name = (
+            node,
+            " ".join(fields["name"].text().split()) if "name" in fields else f"{self.op.op}-{number}",
+        )
+        if not self.name.isprintable() or not self.name:
+            raise fields["name"].expected("printable text")
+        self.values: dict[str, list[Any]] = {}
+        for key, value in fields.items():
+            if key not in ("op", "name"):
+                if (place := (self.op.op, key, id(value.content))) not in parsed or not value.is_list:
+                    parsed[place] = self._values(key, value)
+                self.values[key] = parsed[place]
         self.values |= {key: [self._parse(key, text)] for key, text in overrides.items()}
         self.count = math.prod(map(len, self.values.values()))
 
@@ -107,13 +125,15 @@ class _Sweep:
             if item.is_null and item.content:  # an explicit null asks for the default
                 return None
             with item.located():
+                if item.is_mapping and key != "variant" and self.op.options()[key].kind is EXTENTS:
+                    return self._parse(key, ",".join(f"{axis}={size.text()}" for axis, size in item.fields().items()))
                 return self._parse(
                     key, ",".join(map(Node.text, item.items())) if takes_list and item.is_list else item.text()
                 )
 
         if node.is_list and not node.items():
             raise node.error(f"{key} is an empty list, which would sweep over nothing")
-        sweeps = node.is_list and (not takes_list or any(item.is_list or item.is_null for item in node.items()))
+        sweeps = node.is_list and (not takes_list or any(map(_is_whole_value, node.items())))
         return list(dict.fromkeys(map(value, node.items() if sweeps else [node])))
 
     def cases(self) -> Iterator[Case]:
@@ -128,6 +148,11 @@ class _Sweep:
             except InputError as error:
                 raise self.node.error(f"in case {case.label}, {error}") from None
             yield case
+
+
+def _is_whole_value(item: Node) -> bool:
+    """Of a list for `shape` and the like: `[2x3, 4x5]` is two shapes, and `[2, 3]` one."""
+    return item.is_list or item.is_null or re.search(r"\d[,x\s]+-?\d", item.text()) is not None
 
 
 def _tag(key: str, value: object) -> str:

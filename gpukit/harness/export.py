@@ -7,7 +7,7 @@ from typing import Any
 
 from gpukit.harness.jobs import Job
 from gpukit.harness.preconditions import simplified
-from gpukit.ops.options import SIZE, SIZES
+from gpukit.ops.options import EXTENTS, SIZE, SIZES, Extents
 from gpukit.plan import AddressOf, Argument, Launch, Parameter
 from gpukit.ptx.printer import join_modules
 from gpukit.sizes import FUNCTIONS, Size, formula_of
@@ -28,6 +28,8 @@ def describe(job: Job) -> dict[str, Any]:
             changes[name] = traced(name, value)
         elif option.kind is SIZES and (values := getattr(job.problem, name)) is not None:
             changes[name] = tuple(traced(f"{name}{at}", size) for at, size in enumerate(values))
+        elif option.kind is EXTENTS and (extents := getattr(job.problem, name)):
+            changes[name] = Extents({axis: traced(axis, extent) for axis, extent in extents.items()})
     problem = replace(job.problem, **changes)
     operands = problem.operands()
     plan = problem.plan(problem.layouts(), job.target, job.config)

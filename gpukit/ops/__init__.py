@@ -2,12 +2,25 @@
 
 from gpukit.errors import unknown
 from gpukit.ops.attention.problem import Attention
+from gpukit.ops.contract.conv2d import Conv2d
+from gpukit.ops.contract.matmul import Matmul
+from gpukit.ops.contract.problem import Contract
 from gpukit.ops.ger.problem import Ger
 from gpukit.ops.permute.problem import BatchedTranspose, Permute, Transpose
 from gpukit.ops.problem import AnyProblem
 from gpukit.ops.softmax.problem import Softmax
 
-_PROBLEMS: tuple[type[AnyProblem], ...] = (Transpose, BatchedTranspose, Permute, Ger, Softmax, Attention)
+_PROBLEMS: tuple[type[AnyProblem], ...] = (
+    Transpose,
+    BatchedTranspose,
+    Permute,
+    Ger,
+    Softmax,
+    Attention,
+    Matmul,
+    Contract,
+    Conv2d,
+)
 OPS = {problem.op: problem for problem in _PROBLEMS}
 
 

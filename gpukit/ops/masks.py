@@ -8,7 +8,7 @@ from gpukit.dtypes import BOOL, Array, dtype_of
 from gpukit.errors import InputError
 from gpukit.layouts import Layout
 from gpukit.ops.options import choice
-from gpukit.ops.problem import Operand
+from gpukit.ops.problem import Operand, check_broadcasts
 
 ALIGNMENT = choice("causal alignment", "bottom-right", "top-left")
 MASK = choice("mask", "none", "random", "padding")
@@ -20,9 +20,7 @@ def check_mask(mask: Array, shape: Sequence[int]) -> Array:
             f"the mask is {dtype_of(mask)}, and must be bool or integer, true where a score takes part; "
             "for an additive mask, pass mask == 0"
         )
-    pairs = zip(reversed(mask.shape), reversed(shape), strict=False)
-    if mask.ndim > len(shape) or any(own not in (1, wanted) for own, wanted in pairs):
-        raise InputError(f"the mask has shape {list(mask.shape)}, which does not broadcast to {list(shape)}")
+    check_broadcasts("the mask", mask.shape, shape)
     return mask
 
 

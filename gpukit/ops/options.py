@@ -75,6 +75,26 @@ def _truth(text: str) -> bool:
     raise ValueError("true or false")
 
 
+class Extents(dict[str, int]):
+    """Sizes by axis, written `i=64,j=32`. Never changed once made."""
+
+    def __str__(self) -> str:
+        return ",".join(f"{axis}={extent}" for axis, extent in self.items())
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
+def _extents(text: str) -> Extents:
+    pairs = [pair.split("=") for pair in re.split(r"[,\s]+", re.sub(r"\s*[=:]\s*", "=", text.strip("{}, "))) if pair]
+    try:
+        if len(extents := Extents((axis, _integer(1)(size)) for axis, size in pairs)) == len(pairs):
+            return extents
+    except ValueError:
+        pass
+    raise ValueError("a list such as i=64,j=32, with each axis once and each size at least 1")
+
+
 def choice(what: str, *names: str) -> Kind:
     def parse(text: str) -> str:
         if (name := text.lower().replace("_", "-")) not in names:
@@ -88,6 +108,8 @@ SIZE = Kind("N", _integer(1))
 SIZES = Kind("N,N,...", _list_of(1), is_list=True)
 COUNTS = Kind("N,N,...", _list_of(0), is_list=True)
 AXES = Kind("A,A,...", _list_of(-64), is_list=True)
+EXTENTS = Kind("AXIS=N,...", _extents)
+TEXT = Kind("TEXT", str)
 REAL = Kind("X", _real)
 FLAG = Kind("", _truth)
 DTYPE = Kind("TYPE", dtype_named)

@@ -67,17 +67,34 @@ class Problem(ABC, Generic[ConfigT]):
             raise unknown(f"{cls.op} input", name, names)
 
     @classmethod
+    def _parsed(cls, name: str, value: object) -> Any:
+        """A value from Python gets the checks that a flag does."""
+        if (option := cls.options().get(name)) is None:
+            raise unknown(f"{cls.op} option", name, cls.options())
+        return option.parse(name, as_text(value))
+
+    @classmethod
     def create(cls, given: Mapping[str, Any], arrays: Arrays) -> Self:
         """From options, and from the inputs that the user has, which settle the sizes and the dtype."""
         for name in arrays:
             cls.check_input(name)
-        typed = [arrays[name] for name in cls.inputs if name in arrays]
-        settled = {"dtype": dtype_of(typed[0])} if typed else {}
+        given = {name: cls._parsed(name, value) for name, value in given.items() if value is not None}
+        settled = cls.settled_types(arrays, given)
         settled |= cls.settled_by({name: array.shape for name, array in arrays.items()}, given)
         for name, value in settled.items():
             if given.get(name, value) != value:
                 raise InputError(f"{name} is given as {as_text(given[name])}, but the input has {as_text(value)}")
         return cls(**{**given, **settled})
+
+    @classmethod
+    def input_dtype(cls, name: str, given: Mapping[str, Any]) -> DType | None:
+        """The type that the options ask of an input, to which its file is converted."""
+        return given.get("dtype") if name in cls.inputs else None
+
+    @classmethod
+    def settled_types(cls, arrays: Arrays, given: Mapping[str, Any]) -> dict[str, Any]:
+        typed = [arrays[name] for name in cls.inputs if name in arrays]
+        return {"dtype": dtype_of(typed[0])} if typed else {}
 
     @classmethod
     @abstractmethod
@@ -167,6 +184,11 @@ def check_rank(name: str, shape: Sequence[int], lowest: int, highest: int) -> No
     if not lowest <= len(shape) <= highest:
         wanted = str(lowest) if lowest == highest else f"{lowest} to {highest}"
         raise InputError(f"{name} has shape {list(shape)}, and must have {wanted} {'axis' if highest == 1 else 'axes'}")
+
+
+def check_broadcasts(name: str, shape: Sequence[int], to: Sequence[int]) -> None:
+    if len(shape) > len(to) or any(own not in (1, wanted) for own, wanted in zip(shape[::-1], to[::-1], strict=False)):
+        raise InputError(f"{name} has shape {list(shape)}, which does not broadcast to {list(to)}")
 
 
 def check_scalar(name: str, value: float, dtype: DType) -> None:

@@ -17,14 +17,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from gpukit.dtypes import I32, I64, U64, DType
+from gpukit.dtypes import BOOL, I32, I64, U64, DType
 from gpukit.errors import BuildError, UnsupportedError
 from gpukit.plan import AddressOf, Argument, Entry, Launch, Parameter
 from gpukit.ptx import ir
 from gpukit.ptx.code import Code, Scope
 from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.printer import print_module
-from gpukit.ptx.values import Condition, Value, Var, constant, guard, ptx_type
+from gpukit.ptx.values import Condition, Value, Var, constant, guard, operand, ptx_type
 from gpukit.ptx.warp import ALL_LANES
 from gpukit.sizes import round_up
 from gpukit.targets import MAX_BLOCK_THREADS, SM_REGISTERS, STATIC_SHARED_BYTES, WARP, Target
@@ -189,6 +189,10 @@ class Kernel:
     def barrier(self) -> None:
         """Wait for the whole block, and see its writes."""
         self.code.emit("bar.sync", 0)
+
+    def all_threads(self, condition: Value) -> Value:
+        """Whether it holds in the whole block. This is a barrier too."""
+        return Value(self.code, self.code.compute("bar.red.and.pred", BOOL, (0, operand(condition, BOOL)), False), BOOL)
 
     def warp_barrier(self) -> None:
         self.code.emit("bar.warp.sync", ALL_LANES)

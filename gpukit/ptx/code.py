@@ -15,6 +15,7 @@ from gpukit.targets import Target
 # Instructions newer than sm_75 or PTX 6.3: a pattern, its name in messages, first target, first PTX ISA.
 _FEATURES = (
     (r"ldmatrix", "ldmatrix", 75, (6, 5)),
+    (r".*\.tf32", "tf32", 80, (7, 0)),
     (r"mma.*m16n8k8", "mma", 75, (6, 5)),
     (r".*\.bf16", "bf16 arithmetic", 80, (7, 0)),
     (r"mma.*m16n8k16", "mma.m16n8k16", 80, (7, 0)),

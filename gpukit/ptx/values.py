@@ -32,6 +32,7 @@ _OPERATIONS: dict[str, tuple[str | None, str | None, str | None]] = {
     ">": ("setp.gt.{t}", "setp.gt.{t}", None),
     ">=": ("setp.ge.{t}", "setp.ge.{t}", None),
     "negation": ("neg.s{n}", "neg.{t}", None),
+    "abs": ("abs.s{n}", "abs.{t}", None),
     "~": ("not.{b}", None, "not.pred"),
     "minimum": ("min.{t}", "min.{t}", None),
     "maximum": ("max.{t}", "max.{t}", None),
@@ -123,6 +124,9 @@ class Value:
 
     def __neg__(self) -> "Value":
         return apply("negation", self)
+
+    def __abs__(self) -> "Value":
+        return self.snapshot() if self.dtype.kind == "unsigned" else apply("abs", self)
 
     def __invert__(self) -> "Value":
         return apply("~", self)

@@ -113,6 +113,10 @@ class Vector:
             elements = [_join(low, high, own) for low, high in zip(words[::2], words[1::2], strict=True)]
         return [element.to(dtype) for element in elements]
 
+    def half(self, which: int) -> "Vector":
+        words = len(self.words) // 2
+        return Vector(self.dtype, self.count // 2, self.words[which * words :][:words])
+
     def nonzero(self) -> list[Value]:
         """For each element, whether any of its bits is set."""
         bits, words = self.dtype.bits, self.words

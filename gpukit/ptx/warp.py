@@ -7,7 +7,7 @@ from gpukit.dtypes import BF16, BOOL, F16, F32, U32, DType
 from gpukit.errors import BuildError
 from gpukit.ptx import ir
 from gpukit.ptx.pointers import Pointer
-from gpukit.ptx.values import Value, Var, literal, operand, ptx_type
+from gpukit.ptx.values import Value, Var, instruction, literal, operand, ptx_type
 from gpukit.ptx.vectors import Vector
 
 ALL_LANES = 0xFFFF_FFFF
@@ -47,16 +47,25 @@ def load_matrices(row: Pointer, count: int = 4, transpose: bool = False) -> Vect
     return Vector(row.dtype, 2 * count, words)
 
 
+def to_tf32(word: Value) -> Value:
+    """The bits of an f32, rounded to the 11 significant ones that the tensor cores read."""
+    return instruction("cvt.rna.tf32.f32", U32, word)
+
+
 def mma(a: Vector, b: Vector, total: Sequence[Var], overwrite: bool = False) -> None:
-    """Add a (16 x k) times b (k x 8) to the four f32 accumulators of `total`. k is 16 or 8."""
-    if a.dtype not in (F16, BF16) or b.dtype is not a.dtype:
-        raise BuildError(f"mma multiplies f16 by f16 or bf16 by bf16, not {a.dtype} by {b.dtype}")
-    if (a.count, b.count) not in ((8, 4), (4, 2)):
+    """Add a (16 x k) times b (k x 8) to the four f32 accumulators of `total`. k is 16 or 8, and 8 for
+    f32, which must have been rounded by `to_tf32`."""
+    if a.dtype not in (F16, BF16, F32) or b.dtype is not a.dtype:
+        raise BuildError(f"mma multiplies f16 by f16, bf16 by bf16 or tf32 by tf32, not {a.dtype} by {b.dtype}")
+    if (a.count, b.count) not in ((8, 4), (4, 2))[a.dtype is F32 :]:
         raise BuildError(f"mma takes fragments of 8 and 4 elements, or 4 and 2, not {a.count} and {b.count}")
     if len(total) != 4 or not all(isinstance(cell, Var) and cell.dtype is F32 for cell in total):
         raise BuildError("mma accumulates in place, into four k.var of f32")
     cells, left, right = (ir.Braces(tuple(value.register for value in part)) for part in (total, a.words, b.words))
-    addend, name = ir.Braces((literal(0, F32),) * 4) if overwrite else cells, ptx_type(a.dtype)
+    addend, name = (
+        ir.Braces((literal(0, F32),) * 4) if overwrite else cells,
+        "tf32" if a.dtype is F32 else ptx_type(a.dtype),
+    )
     total[0].code.emit(
         f"mma.sync.aligned.m16n8k{2 * a.count}.row.col.f32.{name}.{name}.f32", cells, left, right, addend
     )

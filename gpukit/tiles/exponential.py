@@ -1,9 +1,9 @@
-"""e^x for x <= 0, which is all that a softmax needs."""
+"""e^x for x <= 0, which is all that a softmax needs, and the logarithm that undoes it."""
 
 import math
 
 from gpukit.dtypes import F32, F64, I64
-from gpukit.ptx.values import Value, exp2, fma, select
+from gpukit.ptx.values import Value, exp2, fma, log2, select
 
 LOG2_E = math.log2(math.e)
 # ln 2 in two parts. The first ends in zeros, so its product with the exponent is exact.
@@ -26,3 +26,12 @@ def exp_nonpositive(x: Value) -> Value:
         series = fma(series, rest, 1 / math.factorial(power))
     scale = (shifted.bitcast(I64) + 1023 << 52).bitcast(F64)
     return select(x < _LOWEST, 0.0, series * scale)
+
+
+def log_of_sum(total: Value) -> Value:
+    """The natural logarithm of a sum of such exponentials, which is 0 or at least 1."""
+    estimate = (log2(total.to(F32)) * math.log(2)).to(total.dtype)
+    if total.dtype is F32:
+        return estimate
+    rest = fma(total, exp_nonpositive(-estimate), -1.0)  # below 2^-18, so three terms of log(1 + rest) are enough
+    return select(total == 0, estimate, fma(rest, fma(rest, fma(rest, 1 / 3, -0.5), 1.0), estimate))

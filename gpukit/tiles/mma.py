@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gpukit.dtypes import F32, DType
+from gpukit.dtypes import F16, F32, DType
 from gpukit.ptx.builder import Kernel
 from gpukit.ptx.values import Value, Var
 from gpukit.ptx.vectors import Vector
-from gpukit.ptx.warp import load_matrices, mma
+from gpukit.ptx.warp import load_matrices, mma, to_tf32
 from gpukit.tiles.swizzle import SwizzledTile
 
 MMA_M, MMA_N, MMA_K = 16, 8, 16
@@ -16,19 +16,33 @@ QUAD = 4  # lanes that share a row of an accumulator
 Fragments = Callable[[int, int], Vector]  # by group of 16 along M or N, and step of 16 along K
 
 
-def a_fragments(k: Kernel, tile: SwizzledTile, first_row: Value) -> Fragments:
-    """From a tile of [m, k]."""
-    return lambda m, step: load_matrices(tile.at(first_row + k.lane % 16, k.lane // 16, MMA_M * m, 2 * step))
+def fragments(k: Kernel, tile: SwizzledTile, first: Value | int, is_left: bool, is_k_major: bool = True) -> Fragments:
+    """A's rows, or B's columns, from `first` on. A step of f32 is 8 deep, and is rounded to tf32."""
+    # ldmatrix takes its four 8 x 8 tiles from four groups of lanes: down and then across, or the other way.
+    downwards, lane, dtype = is_left == is_k_major, k.lane, tile.start.dtype
+    row, column = (lane % 16, lane // 16) if downwards else (lane % 8 + lane // 16 * 8, lane // 8 % 2)
+
+    def load(group: int, step: int) -> Vector:
+        if is_k_major:
+            return load_matrices(tile.at(row + first, column, 16 * group, 2 * step).cast(F16))
+        if dtype is not F32:
+            return load_matrices(tile.at(row, column + first // 8, MMA_K * step, 2 * group), transpose=True)
+        corners = [(0, 0), (0, 8), (4, 0), (4, 8)] if is_left else [(0, 0), (4, 0), (0, 8), (4, 8)]
+        cells = (tile.element(lane % QUAD, lane // QUAD + first, 8 * step + d, 16 * group + a) for d, a in corners)
+        return Vector.pack([cell.load() for cell in cells], F32)
+
+    def fragment(group: int, step: int) -> Vector:
+        words = load(group, step).words
+        return Vector(F32, 4, tuple(map(to_tf32, words))) if dtype is F32 else Vector(dtype, 8, words)
+
+    return fragment
 
 
-def b_fragments(k: Kernel, tile: SwizzledTile) -> Fragments:
-    """From a tile of [n, k]."""
-    return lambda n, step: load_matrices(tile.at(k.lane % 8 + k.lane // 16 * 8, k.lane // 8 % 2, 16 * n, 2 * step))
-
-
-def transposed_b_fragments(k: Kernel, tile: SwizzledTile) -> Fragments:
-    """From a tile of [k, n]."""
-    return lambda n, step: load_matrices(tile.at(k.lane % 16, k.lane // 16, MMA_K * step, 2 * n), transpose=True)
+def _multiply(left: Vector, right: Vector, cells: Sequence[Var], overwrite: bool) -> None:
+    if cells[0].code.target.sm >= 80:
+        return mma(left, right, cells, overwrite)
+    for half in range(2):  # Turing's instruction is half as deep
+        mma(left.half(half), right.half(half), cells, overwrite and half == 0)
 
 
 def held(fragments: Fragments, rows: int, depth: int) -> Fragments:
@@ -75,9 +89,9 @@ class Accumulator:
             for n in range(columns):
                 if n % 2 == 0:
                     pair = b(n // 2, step)
-                right, cells = Vector(pair.dtype, 4, pair.words[n % 2 * 2 :][:2]), slice(2 * n, 2 * n + 2)
+                right, cells = pair.half(n % 2), slice(2 * n, 2 * n + 2)
                 for left, upper, lower in zip(lefts, self.rows[::2], self.rows[1::2], strict=True):
-                    mma(left, right, [*upper[cells], *lower[cells]], overwrite=fresh and step == 0)
+                    _multiply(left, right, [*upper[cells], *lower[cells]], overwrite=fresh and step == 0)
 
     @classmethod
     def product(cls, k: Kernel, a: Fragments, b: Fragments, m: int, n: int, depth: int) -> "Accumulator":

@@ -1,9 +1,10 @@
 """Moving tiles between global and swizzled shared memory, and a ring of stages to hide the latency."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from gpukit.dtypes import I32
 from gpukit.ptx.builder import Kernel
@@ -12,6 +13,9 @@ from gpukit.ptx.values import Condition, Value, all_of, select
 from gpukit.sizes import ceil_div
 from gpukit.tiles.indexing import scaled
 from gpukit.tiles.swizzle import SwizzledTile
+
+Landing = Callable[[], None]  # stores what a fetch brought through registers, once there has been time for it to come
+Fetch = Callable[[Value, Value | int], Landing]  # starts a position's tiles on their way to a stage
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,23 @@ def _vectors(
         source += scaled(step, matrix.stride)
 
 
-def fetch_tile(k: Kernel, tile: SwizzledTile, matrix: Rows, rows: int, valid_rows: Value) -> None:
+def land_all(landings: Sequence[Landing]) -> Landing:
+    def land() -> None:
+        for landing in landings:
+            landing()
+
+    return land
+
+
+def fetch_tile(k: Kernel, tile: SwizzledTile, matrix: Rows, rows: int, valid_rows: Value) -> Landing:
     """The block starts copying `rows` rows. What lies outside the matrix is not read, and becomes zero."""
+    landings: list[Landing] = []
     for place, source, in_tile, exists in _vectors(k.thread, k.threads, tile, 0, matrix, rows, valid_rows):
-        place.copy_async(source, tile.width, zero=None if exists is None else ~exists, where=in_tile)
+        if k.target.sm >= 80:
+            place.copy_async(source, tile.width, zero=None if exists is None else ~exists, where=in_tile)
+        else:
+            landings.append(partial(place.store, source.load_vector(tile.width, all_of(in_tile, exists)), in_tile))
+    return land_all(landings)
 
 
 def write_warp_rows(k: Kernel, tile: SwizzledTile, first: Value, matrix: Rows, rows: int, valid_rows: Value) -> None:
@@ -59,33 +76,40 @@ def write_warp_rows(k: Kernel, tile: SwizzledTile, first: Value, matrix: Rows, r
 class Ring:
     """Steps through a range with the next `stages - 1` steps' tiles on their way.
 
-    `fetch(position, stage)` starts the copies for one step. It is also called past the end of the
-    range, where it must read nothing.
+    `fetch` is also called past the end of the range, where it must read nothing.
+    `copies` says whether it starts any asynchronous copy.
     """
 
-    def __init__(
-        self, k: Kernel, stages: int, start: Value, step: int, fetch: Callable[[Value, Value | int], None]
-    ) -> None:
-        self.k, self.stages, self.start, self.step, self.fetch = k, stages, start, step, fetch
+    def __init__(self, k: Kernel, stages: int, start: Value, step: int, fetch: Fetch, copies: bool) -> None:
+        self.k, self.stages, self.step, self.fetch, self.copies = k, stages, step, fetch, copies
         for stage in range(stages - 1):
-            fetch(start + stage * step, stage)
-            k.commit_copies()
+            self._start(fetch, start + stage * step, stage)()
+        self.position, self.stage, self.free = k.var(start), k.var(0, I32), k.var(stages - 1, I32)
+
+    def _start(self, fetch: Fetch, position: Value, stage: Value | int) -> Landing:
+        landing = fetch(position, stage)
+        if self.copies:
+            self.k.commit_copies()
+        return landing
+
+    def _wait(self, pending: int) -> None:
+        if self.copies:
+            self.k.wait_for_copies(pending)
+        self.k.barrier()
 
     @contextmanager
-    def until(self, stop: Value) -> Iterator[tuple[Value, Value]]:
-        """Yields each position, and the stage that holds its tiles."""
-        k, last = self.k, self.stages - 1
-        stage, free = k.var(0, I32), k.var(last, I32)
-        with k.loop(self.start, stop, self.step) as position:
-            k.wait_for_copies(pending=last - 1)
-            k.barrier()  # this step's tiles are whole, and every warp has finished with the last step's
-            self.fetch(position + last * self.step, free.snapshot())
-            k.commit_copies()
+    def until(self, stop: Value, fetch: Fetch | None = None) -> Iterator[tuple[Value, Value]]:
+        """Yields each position, and the stage that holds its tiles. A second call goes on from there."""
+        last, stage = self.stages - 1, self.stage
+        with self.k.loop(self.position, stop, self.step) as position:
+            self._wait(last - 1)  # this step's tiles are whole, and every warp has finished with the last step's
+            landing = self._start(fetch or self.fetch, position + last * self.step, self.free.snapshot())
             yield position, stage.snapshot()
-            free.set(stage)
+            landing()
+            self.free.set(stage)
             stage.set(select(stage == last, 0, stage + 1))
+            self.position.set(position + self.step)
 
     def drain(self) -> None:
         """After this, no copy is in flight and no warp is reading, so shared memory can be used again."""
-        self.k.wait_for_copies()
-        self.k.barrier()
+        self._wait(0)

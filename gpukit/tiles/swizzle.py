@@ -22,7 +22,7 @@ class SwizzledTile:
     start: Pointer
     width: int  # elements per vector
     columns: int  # vectors per row
-    columns_together: int = 1  # adjacent columns that a phase takes from each row
+    columns_together: int = 1  # adjacent columns that a phase takes from each row; 0 if only rows are read
 
     @property
     def _keys(self) -> int:
@@ -46,6 +46,10 @@ class SwizzledTile:
         place = (row * self.columns + (key ^ column)) * size ^ across % keys * size
         fixed = (down * self.columns + across - across % keys) * self.width
         return replace(self.start, base=self.start.base + place) + fixed
+
+    def element(self, row: Value, column: Value, down: int = 0, across: int = 0) -> Pointer:
+        """The same, with columns counted in elements. `across` is whole vectors."""
+        return self.at(row, column // self.width, down, across // self.width) + column % self.width
 
     def nth(self, number: Value) -> Pointer:
         """The vector with this number, counting along the rows."""

@@ -18,14 +18,12 @@ from gpukit.tiles.mma import (
     MMA_K,
     QUAD,
     Accumulator,
-    a_fragments,
     as_a_fragments,
-    b_fragments,
+    fragments,
     held,
-    transposed_b_fragments,
 )
 from gpukit.tiles.online import OnlineSoftmax
-from gpukit.tiles.pipeline import Ring, Rows, fetch_tile, write_warp_rows
+from gpukit.tiles.pipeline import Landing, Ring, Rows, fetch_tile, land_all, write_warp_rows
 from gpukit.tiles.rows import fold, scale_and_mask, write_scaled
 from gpukit.tiles.swizzle import SwizzledTile
 
@@ -131,14 +129,17 @@ def fused(spec: AttentionSpec) -> Built:
     start = k.constant(0, I32) if oldest is None else maximum(oldest, 0) // WIDTH * WIDTH
     stop = band.end(work.first_query + minimum(queries_left, tiles.queries) - 1)
 
-    def fetch(key: Value, stage: Value | int) -> None:
-        for ring_tiles, matrix in ((k_tiles, work.keys), (v_tiles, work.values)):
-            fetch_tile(k, ring_tiles.shifted(stage * tiles.keys * depth), matrix.below(key), tiles.keys, stop - key)
+    def at_stage(ring_tiles: SwizzledTile, stage: Value | int) -> SwizzledTile:
+        return ring_tiles.shifted(stage * tiles.keys * depth)
+
+    def fetch(key: Value, stage: Value | int) -> Landing:
+        pairs = (at_stage(k_tiles, stage), work.keys), (at_stage(v_tiles, stage), work.values)
+        return land_all([fetch_tile(k, tile, matrix.below(key), tiles.keys, stop - key) for tile, matrix in pairs])
 
     k.phase("Fetch Q, and the first tiles of K and V")
-    fetch_tile(k, q_tile, work.q, tiles.queries, queries_left)
-    ring = Ring(k, _STAGES, start, tiles.keys, fetch)
-    q = a_fragments(k, q_tile, work.warp_row)
+    fetch_tile(k, q_tile, work.q, tiles.queries, queries_left)()
+    ring = Ring(k, _STAGES, start, tiles.keys, fetch, copies=k.target.sm >= 80)
+    q = fragments(k, q_tile, work.warp_row, is_left=True)
     if tiles.warp_rows * depth // (2 * WARP) <= _MOST_Q_REGISTERS:
         ring.drain()
         q = held(q, tiles.warp_rows, depth)
@@ -160,7 +161,7 @@ def fused(spec: AttentionSpec) -> Built:
             cut |= vote(~fold(operator.and_, words) != 0, "any")
         with k.when(needed):
             k.phase("Scores: Q K^T")
-            keys = b_fragments(k, k_tiles.shifted(stage * tiles.keys * depth))
+            keys = fragments(k, at_stage(k_tiles, stage), 0, is_left=False)
             scores = Accumulator.product(k, q, keys, tiles.warp_rows, tiles.keys, depth)
             if not spec.positive_scale:
                 scores.scale([work.scale] * len(scores.rows))
@@ -172,7 +173,9 @@ def fused(spec: AttentionSpec) -> Built:
                     assign(row, scale_and_mask(row, None, kept(k, visible, len(row))))
             k.phase("Online softmax, then O += P V")
             weights = as_a_fragments(softmax.weigh(scores), spec.dtype)
-            out.add_product(weights, transposed_b_fragments(k, v_tiles.shifted(stage * tiles.keys * depth)), tiles.keys)
+            out.add_product(
+                weights, fragments(k, at_stage(v_tiles, stage), 0, is_left=False, is_k_major=False), tiles.keys
+            )
         if upcoming:
             assign(words, [word for row in upcoming() for word in row])
 

@@ -1,0 +1,15 @@
+op: matmul
+dtype: bf16
+cases:
+  - {name: square-2k, m: 2048, n: 2048, k: 2048}
+  - {name: square-4k, m: 4096, n: 4096, k: 4096, trans_b: [false, true]}
+  - {name: square-4k-mma, m: 4096, n: 4096, k: 4096, variant: mma}
+  - {name: square-8k, m: 8192, n: 8192, k: 8192}
+  - {name: llama3-8b-qkv, m: 8192, n: 6144, k: 4096, trans_b: true}
+  - {name: llama3-8b-gate-up, m: 8192, n: 28672, k: 4096, trans_b: true}
+  - {name: llama3-8b-down, m: 8192, n: 4096, k: 14336, trans_b: true}
+  - {name: llama3-8b-weight-gradient, m: 4096, n: 4096, k: 8192, trans_a: true}
+  - {name: llama3-8b-decode, m: 16, n: 28672, k: 4096, trans_b: true}
+  - {name: gpt2-logits, m: 8192, n: 50257, k: 768, trans_b: true, dtype: f16}
+  - {name: sgemm, m: 4096, n: 4096, k: 4096, dtype: f32, precision: [full, tf32]}
+  - {name: matrix-vector, m: 16384, n: 1, k: 16384, trans_a: [false, true], dtype: [bf16, f32]}

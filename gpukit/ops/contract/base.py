@@ -1,0 +1,155 @@
+"""What contract, matmul and conv2d share: each only says which contraction it is."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpukit.dtypes import BOOL, F32, F64, FLOATS, I8, I16, I32, U8, Array, DType, dtype_of
+from gpukit.errors import InputError, UnsupportedError
+from gpukit.layouts import Layout, Layouts
+from gpukit.ops.contract.contraction import Contraction, Loops
+from gpukit.ops.contract.nest import Nest
+from gpukit.ops.contract.planner import plan_contraction
+from gpukit.ops.contract.reference import reference
+from gpukit.ops.contract.semirings import SEMIRINGS, SUM_PROD, Semiring
+from gpukit.ops.contract.tiling import VARIANTS, ContractConfig, configure_contraction, contraction_candidates
+from gpukit.ops.options import DTYPE, choice, option
+from gpukit.ops.problem import Arrays, Index, Operand, Problem, Reference, check_broadcasts
+from gpukit.plan import Plan
+from gpukit.targets import Target
+
+SEMIRING = choice("semiring", *SEMIRINGS)
+
+
+def _common(*dtypes: DType) -> DType:
+    """The narrowest type that holds them all: a float if any is one, and else i32."""
+    floats = {dtype for dtype in dtypes if dtype.is_float}
+    if floats and (F64 in floats or I32 in dtypes):
+        return F64
+    return I32 if not floats else F32 if len(floats) > 1 or I16 in dtypes else floats.pop()
+
+
+@dataclass(frozen=True)
+class Contracting(Problem[ContractConfig]):
+    variants = VARIANTS
+    dtypes = (*FLOATS, I32, I16, I8, U8, BOOL)
+
+    dtype: DType = option(F32, DTYPE, "f16, bf16, f32, f64, i32, i16, i8, u8 or bool.")
+    b_dtype: DType | None = option(None, DTYPE, "The second operand's type.  [default: --dtype]")
+    out_dtype: DType | None = option(None, DTYPE, "The result's type.  [default: the operands', or i32 for integers]")
+    precision: str = option("full", choice("precision", "full", "tf32"), "tf32 lets f32 use the tensor cores.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        semiring, (_, second, out) = self._semiring, self._types
+        if second not in self.dtypes:
+            raise UnsupportedError(f"{self.op} takes {', '.join(map(str, self.dtypes))}, not {second}")
+        results = (
+            self.dtypes if semiring.is_logical else FLOATS if _common(*self._types[:2]).is_float else (*FLOATS, I32)
+        )
+        if out not in results or (semiring.integer_zero is None and not out.is_float):
+            hint = "a float type" if semiring.integer_zero is None else ", ".join(map(str, results))
+            raise UnsupportedError(f"this {semiring.name} result cannot be {out}; make out_dtype {hint}")
+        self.contraction()
+
+    @property
+    def _semiring(self) -> Semiring:
+        return SUM_PROD
+
+    @property
+    def _types(self) -> tuple[DType, DType, DType]:
+        """Of the two operands and the result."""
+        a, b = self.dtype, self.b_dtype or self.dtype
+        return a, b, self.out_dtype or (a if self._semiring.is_logical and a is b else _common(a, b))
+
+    @classmethod
+    def input_dtype(cls, name: str, given: Mapping[str, Any]) -> DType | None:
+        own: DType | None = given.get({cls.inputs[1]: "b_dtype", "c": "out_dtype"}.get(name, "dtype"))
+        shared: DType | None = given.get("dtype")
+        return own or (shared if name != "c" or shared in FLOATS else None)
+
+    @classmethod
+    def settled_types(cls, arrays: Arrays, given: Mapping[str, Any]) -> dict[str, Any]:
+        settled, second = super().settled_types(arrays, given), cls.inputs[1]
+        if second in arrays and dtype_of(arrays[second]) is not given.get("dtype", settled["dtype"]):
+            return {"b_dtype": dtype_of(arrays[second])} | (settled if cls.inputs[0] in arrays else {})
+        return settled
+
+    @abstractmethod
+    def loops(self) -> Loops: ...
+
+    def contraction(self) -> Contraction:
+        semiring, common = self._semiring, _common(*self._types)
+        working = I32 if semiring.is_logical or not common.is_float else common.accumulator
+        tf32 = self.precision == "tf32" and self._types[:2] == (F32, F32)
+        return Contraction(self.op, self.loops(), semiring, working, tf32=tf32)
+
+    def operands(self) -> dict[str, Operand]:
+        loops, (*sources, out) = self.loops(), self._types
+        operands = {
+            name: self._source(dtype, loops.shapes[name]) for name, dtype in zip(self.inputs, sources, strict=True)
+        }
+        return operands | {"y": Operand(Layout.dense(out, loops.output_shape), "output")}
+
+    def _source(self, dtype: DType, shape: tuple[int, ...]) -> Operand:
+        """Made up so that the results vary: a graph is sparse, and integer weights are far from infinite."""
+        loops = self.loops()
+        terms = math.prod(int(loops.extents[axis]) for axis in loops.contracted)
+
+        def make(rng: "np.random.Generator") -> Array:
+            if self._semiring.is_logical:
+                return np.asarray(rng.random(shape, np.float32) < (terms + 1) ** -0.5)
+            return np.asarray(rng.integers(-(2**15), 2**15, shape, np.int32))
+
+        return Operand(Layout.dense(dtype, shape), make=make if self._semiring.is_logical or dtype is I32 else None)
+
+    def view(self, name: str, array: Array) -> Array:
+        if name != "c":
+            return super().view(name, array)
+        shape, working = self.loops().output_shape, self.contraction().working
+        if dtype_of(array) not in self.dtypes or (
+            dtype_of(array).is_float and working is I32 and not self._semiring.is_logical
+        ):
+            raise InputError(f"c is {dtype_of(array)}, which cannot be merged into a result of {self._types[2]}")
+        check_broadcasts("c", array.shape, shape)
+        return array
+
+    def engine_layouts(self, layouts: Layouts) -> dict[str, Layout]:
+        """The operands, with one dimension for each of their indices."""
+        shape = self.loops().output_shape
+        return {name: layout.broadcast(shape) if name == "c" else layout for name, layout in layouts.items()}
+
+    def configure(self, layouts: Layouts, target: Target, variant: str | None) -> ContractConfig:
+        contraction = self.contraction()
+        return configure_contraction(contraction, Nest.of(contraction, self.engine_layouts(layouts)), target, variant)
+
+    def candidates(self, layouts: Layouts, target: Target) -> Iterator[ContractConfig]:
+        contraction = self.contraction()
+        return contraction_candidates(contraction, Nest.of(contraction, self.engine_layouts(layouts)), target)
+
+    def plan(self, layouts: Layouts, target: Target, config: ContractConfig) -> Plan:
+        return plan_contraction(self.contraction(), self.engine_layouts(layouts), target, config)
+
+    def reference_space(self) -> tuple[tuple[int, ...], int]:
+        loops = self.loops()
+        terms = math.prod(loops.extents[axis] for axis in loops.contracted)
+        reuse = min(
+            math.prod(loops.output_shape) * terms // max(math.prod(shape), 1) for shape in loops.shapes.values()
+        )
+        return loops.output_shape, 4 + terms // (max(min(reuse, 32), 1) if self._semiring is SUM_PROD else 1)
+
+    def reference(self, inputs: Arrays, index: Index) -> dict[str, Reference]:
+        contraction, inputs = self.contraction(), dict(inputs)
+        if "c" in inputs:
+            inputs["c"] = np.broadcast_to(inputs["c"], contraction.loops.output_shape)
+        references = reference(contraction, inputs, index, self._types[2])
+        return {name: references[name] for name, operand in self.operands().items() if operand.role == "output"}
+
+    def flops(self) -> int:
+        """Two for each term. A contraction that hardly reuses its operands is measured in bytes."""
+        terms = math.prod(self.loops().extents.values())
+        return 2 * terms if terms >= 8 * sum(layout.count for layout in self.layouts().values()) else 0

@@ -1,0 +1,111 @@
+"""A spec bound to sizes, with its types and semiring: all that is asked of the engine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gpukit.dtypes import DType
+from gpukit.errors import InputError, unknown
+from gpukit.ops.contract.index import Index
+from gpukit.ops.contract.semirings import Semiring
+from gpukit.ops.contract.spec import ELLIPSIS, Spec
+from gpukit.sizes import larger
+
+DEFAULT_EXTENT = 64
+MAX_AXES = 24
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Loops:
+    extents: Mapping[str, int]  # the output's axes, then the contracted ones as they first appear
+    output: tuple[str, ...]
+    indices: Mapping[str, tuple[Index, ...]]  # of the two operands, by name
+    shapes: Mapping[str, Shape]
+
+    @property
+    def contracted(self) -> tuple[str, ...]:
+        return tuple(axis for axis in self.extents if axis not in self.output)
+
+    @property
+    def output_shape(self) -> Shape:
+        return tuple(self.extents[axis] for axis in self.output)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """The result is `y`. `c` is merged into it, and `indices` takes the winners, where they have layouts."""
+
+    name: str
+    loops: Loops
+    semiring: Semiring
+    working: DType
+    clamp: bool = False
+    tf32: bool = False
+    alpha: float | None = None  # with it, y = alpha * sum + beta * c
+    beta: float = 1.0
+
+
+def bind(spec: Spec, shapes: Mapping[str, Shape | None], sizes: Mapping[str, int]) -> Loops:
+    """An operand with no shape gets the smallest one that its indices reach the end of."""
+    indices, output = _without_ellipses(spec, shapes)
+    axes = list(dict.fromkeys([*output, *(axis for own in indices.values() for index in own for axis in index.axes)]))
+    if len(axes) > MAX_AXES:
+        raise InputError(f"the spec has {len(axes)} axes, above the limit of {MAX_AXES}")
+    for axis in sizes:
+        if axis not in axes:
+            raise unknown("axis", axis, axes)
+    extents = {axis: _extent(axis, indices, shapes, sizes) for axis in axes}
+    ranges = {axis: (0, extent - 1) for axis, extent in extents.items()}
+    bound = {}
+    for name, shape in shapes.items():
+        if shape is None:
+            shape = tuple(
+                extents[i.alone] if i.alone else larger(i.extreme(ranges, True) + 1, 1) for i in indices[name]
+            )
+        bound[name] = shape
+        pairs = zip(indices[name], shape, strict=True)
+        indices[name] = tuple(Index() if i.alone and size != extents[i.alone] else i for i, size in pairs)
+    return Loops(extents, output, indices, bound)
+
+
+def _without_ellipses(
+    spec: Spec, shapes: Mapping[str, Shape | None]
+) -> tuple[dict[str, tuple[Index, ...]], tuple[str, ...]]:
+    dots, hidden = Index.of(ELLIPSIS), {}
+    for (name, shape), own in zip(shapes.items(), spec.operands, strict=True):
+        named = len(own) - (dots in own)
+        hidden[name] = 0 if shape is None else len(shape) - named
+        if shape is not None and (hidden[name] < 0 or (hidden[name] and dots not in own)):
+            raise InputError(f"{name} has shape {list(shape)}, and the spec gives it {named} indices")
+    if (most := max(hidden.values())) and ELLIPSIS not in spec.output:
+        raise InputError(f"the ellipsis stands for {most} axes, so the output needs one too")
+
+    def expanded(own: Sequence[Index], count: int) -> tuple[Index, ...]:
+        unnamed = [Index.of(f"_{number}") for number in range(most - count, most)]
+        return tuple(each for index in own for each in (unnamed if index == dots else [index]))
+
+    indices = {name: expanded(own, hidden[name]) for name, own in zip(shapes, spec.operands, strict=True)}
+    return indices, tuple(index.axes[0] for index in expanded([*map(Index.of, spec.output)], most))
+
+
+def _extent(
+    axis: str, indices: Mapping[str, Sequence[Index]], shapes: Mapping[str, Shape | None], sizes: Mapping[str, int]
+) -> int:
+    """From the operands in which it stands alone, where 1 broadcasts, and else from `sizes`."""
+    found: dict[str, int] = {}
+    for name, shape in shapes.items():
+        own = {size for index, size in zip(indices[name], shape or (), strict=False) if index.alone == axis}
+        if len(own) > 1:
+            raise InputError(f"{name} repeats axis {axis} with different sizes: {' and '.join(map(str, sorted(own)))}")
+        found |= dict.fromkeys([name], *own) if own else {}
+    claims = {name: size for name, size in found.items() if size != 1} | (
+        {"sizes": sizes[axis]} if axis in sizes else {}
+    )
+    if len(claims) > 1 and len(set(claims.values())) > 1:
+        what = "a broadcast axis" if axis.startswith("_") else f"axis {axis}"
+        raise InputError(f"{what} is {' and '.join(f'{size} in {name}' for name, size in claims.items())}")
+    if claims or found:
+        return next(iter((claims or found).values()))
+    if not any(index.alone == axis for own in indices.values() for index in own):
+        raise InputError(f"axis {axis} stands alone in no operand, so sizes must give it, as in {axis}=16")
+    return DEFAULT_EXTENT

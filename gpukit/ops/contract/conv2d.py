@@ -1,0 +1,114 @@
+"""2-D convolution as deep learning means it, with no flip: x is [N, H, W, C] and w is [R, S, C / groups, K]."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from gpukit.errors import InputError
+from gpukit.layouts import Layout, Layouts
+from gpukit.ops.contract.base import SEMIRING, Contracting
+from gpukit.ops.contract.contraction import Loops
+from gpukit.ops.contract.index import Index
+from gpukit.ops.contract.semirings import SEMIRINGS, Semiring
+from gpukit.ops.options import COUNTS, SIZE, SIZES, option
+from gpukit.ops.problem import Arrays, Operand, Reference, Shapes, as_text, check_rank, halved
+from gpukit.sizes import fixed
+
+_LENGTHS = {"shape": (4,), "filter": (3,), "stride": (1, 2), "padding": (1, 2), "dilation": (1, 2)}
+
+
+@dataclass(frozen=True)
+class Conv2d(Contracting):
+    """2-D convolution of NHWC images, under any semiring."""
+
+    op = "conv2d"
+    inputs = ("x", "w")
+
+    shape: tuple[int, ...] = option((1, 16, 16, 32), SIZES, "Of x: N,H,W,C.")
+    filter: tuple[int, ...] = option((3, 3, 32), SIZES, "R,S,K: its height and width, and the output's channels.")
+    stride: tuple[int, ...] = option((1,), SIZES, "One number, or one each for H and W.")
+    padding: tuple[int, ...] = option((0,), COUNTS, "On each side; likewise. Terms that fall on it are dropped.")
+    dilation: tuple[int, ...] = option((1,), SIZES, "Likewise.")
+    groups: int = option(1, SIZE, "Divides C and K. C groups make it depthwise.")
+    semiring: str = option("sum-prod", SEMIRING, "max-plus gives dilation and max pooling.")
+
+    def __post_init__(self) -> None:
+        for name, lengths in _LENGTHS.items():
+            if len(value := getattr(self, name)) not in lengths or (len(value) < 3 and max(value) >= 2**24):
+                raise InputError(
+                    f"{name} is {as_text(value)}, and needs {' or '.join(map(str, lengths))} numbers of a usual size"
+                )
+        if self.shape[3] % self.groups or self.filter[2] % self.groups:
+            raise InputError(f"groups is {self.groups}, and must divide C = {self.shape[3]} and K = {self.filter[2]}")
+        super().__post_init__()
+
+    @property
+    def _semiring(self) -> Semiring:
+        return SEMIRINGS[self.semiring]
+
+    @classmethod
+    def settled_by(cls, shapes: Shapes, given: Mapping[str, Any]) -> dict[str, Any]:
+        for name, shape in shapes.items():
+            check_rank({"x": "x (N, H, W, C)", "w": "w (R, S, C / groups, K)"}[name], shape, 4, 4)
+        settled = {"shape": shapes["x"]} if "x" in shapes else {}
+        if w := shapes.get("w"):
+            settled["filter"] = (*w[:2], w[3])
+            if "shape" not in {**given, **settled}:
+                settled["shape"] = (*cls.shape[:3], w[2] * given.get("groups", 1))
+        return settled
+
+    def _window(self, dimension: int, position: str, tap: str) -> tuple[Index, int]:
+        """x's index along H or W, and the output's extent."""
+        stride, padding, dilation = (
+            fixed(pair[dimension % len(pair)]) for pair in (self.stride, self.padding, self.dilation)
+        )
+        padded, reach = self.shape[1 + dimension] + 2 * padding, dilation * (self.filter[dimension] - 1) + 1
+        if reach > padded:
+            raise InputError(f"the filter spans {reach} along {'HW'[dimension]}, and the padded image only {padded}")
+        return Index.of(position) * stride + Index.of(tap) * dilation + -padding, (padded - reach) // stride + 1
+
+    def loops(self) -> Loops:
+        """Channels are split by group here, and joined again in the operands."""
+        (n, height, width, channels), (r, s, filters), g = self.shape, self.filter, self.groups
+        (down, p), (across, q) = self._window(0, "p", "r"), self._window(1, "q", "s")
+        extents = {"n": n, "p": p, "q": q, "g": g, "k": filters // g, "r": r, "s": s, "c": channels // g}
+        indices = {"x": (Index.of("n"), down, across, Index.of("g"), Index.of("c")), "w": tuple(map(Index.of, "rscgk"))}
+        shapes = {"x": (n, height, width, g, channels // g), "w": (r, s, channels // g, g, filters // g)}
+        return Loops(extents, tuple("npqgk"), indices, shapes)
+
+    def operands(self) -> dict[str, Operand]:
+        joined = {
+            name: (*own.layout.shape[:3], own.layout.shape[3] * own.layout.shape[4])
+            for name, own in super().operands().items()
+        }
+        *sources, out = self._types
+        operands = {name: self._source(dtype, joined[name]) for name, dtype in zip(self.inputs, sources, strict=True)}
+        return operands | {"y": Operand(Layout.dense(out, joined["y"]), "output")}
+
+    def engine_layouts(self, layouts: Layouts) -> dict[str, Layout]:
+        return {name: layout.split(3, self.groups) for name, layout in layouts.items()}
+
+    def reference_space(self) -> tuple[tuple[int, ...], int]:
+        shape, cost = super().reference_space()
+        return shape[:3], cost * self.filter[2]
+
+    def reference(self, inputs: Arrays, index: tuple[slice, ...]) -> dict[str, Reference]:
+        y = super().reference(
+            {name: inputs[name].reshape(shape) for name, shape in self.loops().shapes.items()}, index
+        )["y"]
+        shape = (*y.values.shape[:3], self.filter[2])
+        return {"y": Reference(y.values.reshape(shape), None if y.error is None else y.error.reshape(shape))}
+
+    def smaller(self) -> Iterator[Self]:
+        (n, height, width, channels), (r, s, filters) = self.shape, self.filter
+        options: list[dict[str, Any]] = [{"shape": (halved(n), height, width, channels)}]
+        if min(height, width) >= max(32, 4 * max(r, s) * max(self.dilation)):
+            options.append({"shape": (n, halved(height), halved(width), channels)})
+        if self.groups == 1:
+            options.append({"shape": (n, height, width, halved(channels))})
+            options.insert(len(options) - (filters > channels), {"filter": (r, s, halved(filters))})
+        elif self.groups % 2 == 0:
+            options.append(
+                {"shape": (n, height, width, channels // 2), "filter": (r, s, filters // 2), "groups": self.groups // 2}
+            )
+        return (problem for problem in (replace(self, **changes) for changes in options) if problem != self)
