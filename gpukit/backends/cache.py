@@ -17,13 +17,13 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "gpukit"
 
 
-def cached(kind: str, key: Sequence[str], build: Callable[[], bytes]) -> bytes:
-    """What `build` returns, read from disk if any process has built it under this key."""
+def cached(kind: str, key: Sequence[str], build: Callable[[], bytes], renew: bool = False) -> bytes:
+    """What `build` returns, read from disk if any process has built it under this key and `renew` is not set."""
     path = cache_dir() / kind / hashlib.sha256(json.dumps(list(key)).encode()).hexdigest()
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         checksum, data = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-        if checksum == hashlib.sha256(data).digest():
+        if checksum == hashlib.sha256(data).digest() and not renew:
             return data
     data = build()
     with contextlib.suppress(OSError):  # a cache that cannot be written only costs time

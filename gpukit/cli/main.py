@@ -14,6 +14,8 @@ _COMMANDS = {
     "inspect": "Count a kernel's registers, memory traffic and conflicts.",
     "check": "Find races and bad accesses in any PTX or CUDA kernel.",
     "bench": "Verify and time the cases of a config.",
+    "tune": "Find and store the fastest tiles for the cases of a config.",
+    "compare": "Say which cases got faster or slower between two saved runs.",
     "info": "Show the GPU, the tools and the ops.",
 }
 _BAD_INPUT, _INTERRUPTED = 2, 130

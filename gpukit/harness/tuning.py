@@ -85,10 +85,11 @@ class Slot:
             raise ValueError(f"{self.path} is damaged")
         return entry.config
 
-    def write(self, job: Job) -> None:
+    def write(self, config: dict[str, Any]) -> None:
+        """A field that is left out takes the default's value, for whichever size is being planned."""
         with staged(self.path.parent) as drafts:
             draft = drafts / self.path.name
-            draft.write_text(json.dumps(asdict(self._entry(asdict(job.config))), indent=2) + "\n", encoding="utf-8")
+            draft.write_text(json.dumps(asdict(self._entry(config)), indent=2) + "\n", encoding="utf-8")
             draft.replace(self.path)
 
 
@@ -114,16 +115,19 @@ def _option_classes(problem: AnyProblem, layouts: Layouts) -> list[str]:
     shapes = {name: layouts[name].shape for name in problem.inputs if name in layouts}
     said = {"dtype", "out_dtype", *problem.settled_by(shapes, options)}
     defaults = {field.name: field.default for field in fields(problem)}
-    return [
-        f"{name}={next_power_of_two(value) if type(value) is int else as_text(value)}"
-        for name, value in sorted(options.items())
-        if name not in said and value != defaults[name] and not isinstance(value, float)
-        if not _only_sets_strides(problem, {name: defaults[name]})
-    ]
+    kept = {name: v for name, v in options.items() if name not in said and v != defaults[name] and type(v) is not float}
+    for name in [*kept, *kept]:  # twice, since one may be refused its default until another has its own
+        if plain := _with_other_strides(problem, {name: defaults[name]}):
+            problem = plain
+            del kept[name]
+    return [f"{name}={next_power_of_two(v) if type(v) is int else as_text(v)}" for name, v in sorted(kept.items())]
 
 
-def _only_sets_strides(problem: AnyProblem, reset: dict[str, Any]) -> bool:
+def _with_other_strides(problem: AnyProblem, changes: dict[str, Any]) -> AnyProblem | None:
+    """The changed problem, if its operands have the same shapes and lie differently."""
     with suppress(GpukitError):
-        own, plain = problem.layouts(), replace(problem, **reset).layouts()
-        return own != plain and [each.shape for each in own.values()] == [each.shape for each in plain.values()]
-    return False
+        changed = replace(problem, **changes)
+        own, other = problem.layouts(), changed.layouts()
+        if own != other and [each.shape for each in own.values()] == [each.shape for each in other.values()]:
+            return changed
+    return None

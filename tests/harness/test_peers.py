@@ -1,0 +1,114 @@
+"""Each peer's adapter gives what our reference means: PyTorch's on CPU tensors, and CuPy's with NumPy in its place."""
+
+import importlib.util
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from gpukit.dtypes import dtype_named
+from gpukit.errors import UnsupportedError
+from gpukit.harness.operands import Operands
+from gpukit.harness.peers import peers_of
+from gpukit.harness.peers.libraries import CUPY, Cupy, Torch, Trial
+from gpukit.harness.verify import Verifier
+from gpukit.ops import OPS
+from tests.conftest import require
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class NumpyAsCupy(Cupy):
+    def load(self):
+        return SimpleNamespace(**vars(np), asnumpy=np.asarray)
+
+
+@pytest.fixture(scope="module")
+def torch():
+    """torch.compile traces the whole of the work, and then runs the graph as it is, since compiling takes minutes."""
+    require(importlib.util.find_spec("torch"), "PyTorch is not installed")
+    import torch
+
+    with pytest.MonkeyPatch.context() as patch:
+        compile = torch.compile
+        patch.setattr(torch, "compile", lambda work, **options: compile(work, **{**options, "backend": "eager"}))
+        yield torch
+
+
+@pytest.fixture
+def trial(request):
+    def trial(op, name, **options):
+        options = {key: dtype_named(value) if key.endswith("dtype") else value for key, value in options.items()}
+        problem, peer = OPS[op].create(options, {}), peers_of(op)[name]
+        if peer.library is not CUPY:
+            request.getfixturevalue("torch")
+        library = NumpyAsCupy() if peer.library is CUPY else Torch("cpu")
+        request.addfinalizer(library.release)
+        return Trial(replace(peer, library=library), Verifier(problem, Operands.of(problem, {})))
+
+    return trial
+
+
+PROBLEMS = [
+    ("transpose", {"rows": 5, "cols": 7, "dtype": "u16"}),
+    ("batched-transpose", {"batch": 3, "rows": 5, "cols": 5, "dtype": "c64"}),
+    ("permute", {"shape": (4, 4, 4)}),
+    ("permute", {"shape": (3, 3, 1, 3), "axes": (1, -1, 2, 0), "dtype": "f16"}),
+    ("ger", {"m": 5, "n": 7, "alpha": -0.3}),
+    ("ger", {"m": 5, "n": 7, "incx": 2, "incy": 3, "lda": 9, "order": "col", "dtype": "f64"}),
+    ("softmax", {"rows": 5, "cols": 9, "scale": 0.3}),
+    ("softmax", {"rows": 5, "cols": 9, "causal": True, "mask": "random", "dtype": "f16", "out_dtype": "f32"}),
+    ("softmax", {"rows": 9, "cols": 5, "causal": True, "out_dtype": "f16"}),
+    ("softmax", {"rows": 5, "cols": 9, "causal": True, "causal_align": "top-left", "dtype": "f64"}),
+    ("softmax", {"rows": 5, "cols": 9, "mask": "padding"}),
+]
+
+
+@pytest.mark.parametrize(("op", "name", "options"), [(op, name, o) for op, o in PROBLEMS for name in peers_of(op)])
+def test_a_peer_passes_our_check_before_and_after_more_runs(trial, op, name, options):
+    ready = trial(op, name, **options)
+    assert ready.verdict().findings == []
+    ready.enqueue()
+    assert ready.verdict().verified
+
+
+@pytest.mark.parametrize("name", ["math", "flash", "flex"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale": 0.5, "dtype": "bf16", "kv_heads": 2},
+        {"causal": True, "seq_kv": 6},
+        {"causal": True},
+        {"causal": True, "seq": 12},
+        {"causal": True, "seq": 1},
+        {"causal": True, "causal_align": "top-left", "kv_len": (7,)},
+        {"causal": True, "window": 3, "kv_len": (9, 4), "kv_heads": 1},
+        {"causal": True, "kv_len": (7,), "mask": "random"},
+        {"mask": "padding"},
+        {"kv_len": (0, 5)},
+    ],
+    ids=str,
+)
+def test_attention_hides_the_same_keys(trial, name, options):
+    sizes = {"batch": 2, "heads": 4, "seq": 6, "seq_kv": 9, "head_dim": 16}
+    assert trial("attention", name, **sizes | options).verdict().findings == []
+
+
+def test_only_flex_attention_gives_the_log_sum_exp(trial):
+    options = {"seq": 6, "seq_kv": 4, "causal": True, "return_lse": True}
+    assert trial("attention", "flex", **options).verdict().findings == []
+    with pytest.raises(UnsupportedError, match="no log-sum-exp"):
+        trial("attention", "flash", **options)
+
+
+def test_a_peer_that_rounds_more_than_we_allow_misses_the_check(trial):
+    verdict = trial("softmax", "torch", dtype="bf16", scale=0.7).verdict()
+    assert [finding.kind for finding in verdict.findings] == ["mismatch"]
+
+
+def test_a_peer_that_stops_writing_is_not_saved_by_its_earlier_result(trial):
+    ready = trial("transpose", "cupy")
+    assert ready.verdict().verified
+    ready.work = lambda: {"y": ready.tensors["y"]}
+    assert ready.verdict().verified is False
