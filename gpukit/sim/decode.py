@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-import ml_dtypes
 import numpy as np
 
-from gpukit.dtypes import Array
+from gpukit.dtypes import BF16, Array
 from gpukit.errors import UnsupportedError
 from gpukit.ptx import ir
 from gpukit.ptx.parser import ptx_error
@@ -31,12 +30,19 @@ RAW: dict[int, np.dtype[Any]] = {
     1: np.dtype(bool),
     **{bits: np.dtype(f"u{bits // 8}") for bits in (8, 16, 32, 64)},
 }
-NUMPY: dict[str, np.dtype[Any]] = {
-    **{name: RAW[bits] for name, bits in ir.TYPE_BITS.items() if bits in RAW},
-    **{f"s{bits}": np.dtype(f"i{bits // 8}") for bits in (8, 16, 32, 64)},
-    **{f"f{bits}": np.dtype(f"f{bits // 8}") for bits in (16, 32, 64)},
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-}
+
+
+class _NumpyTypes(dict[str, np.dtype[Any]]):
+    def __missing__(self, name: str) -> np.dtype[Any]:
+        """bf16 is slow to import, so it waits for a kernel that uses it."""
+        return {"bf16": BF16}[name].numpy
+
+
+NUMPY = _NumpyTypes(
+    {name: RAW[bits] for name, bits in ir.TYPE_BITS.items() if bits in RAW and name != "bf16"}
+    | {f"s{bits}": np.dtype(f"i{bits // 8}") for bits in (8, 16, 32, 64)}
+    | {f"f{bits}": np.dtype(f"f{bits // 8}") for bits in (16, 32, 64)}
+)
 # What a register holds before its first write: a NaN in every float type. Reading it is no fault.
 UNDEFINED = {bits: np.array([0x7FFF_7FFF_7FFF_7FFF], np.uint64).astype(dtype) for bits, dtype in RAW.items()}
 

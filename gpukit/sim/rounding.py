@@ -1,18 +1,25 @@
 """IEEE arithmetic that NumPy lacks: fused multiply-add, and rounding in a chosen direction."""
 
+import functools
 import math
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from gpukit.dtypes import FLOATS, Array
+from gpukit.dtypes import Array
 
 MODES = ("rn", "rz", "rm", "rp")
-_BF16 = np.dtype(ml_dtypes.bfloat16)
-_FRACTION_MASKS = {dtype.numpy: (1 << ml_dtypes.finfo(dtype.numpy).nmant) - 1 for dtype in FLOATS}
+
+
+def _is_bf16(dtype: np.dtype[Any]) -> bool:
+    return dtype.itemsize == 2 and dtype != np.float16
+
+
+@functools.cache
+def _fraction_mask(dtype: np.dtype[Any]) -> int:
+    return (1 << (7 if _is_bf16(dtype) else np.finfo(dtype).nmant)) - 1
 
 
 def _bits(values: Array) -> Array:
@@ -32,7 +39,7 @@ def _redirect(nearest: Array, error: Array, mode: str) -> Array:
 
 def narrow(values: Array, dtype: np.dtype[Any], mode: str = "rn") -> Array:
     """Round f32 or f64 values once, to a narrower float type."""
-    if dtype == _BF16 and values.dtype == np.float64:
+    if _is_bf16(dtype) and values.dtype == np.float64:
         values = narrow(values, np.dtype(np.float32), "odd")  # the library's own cast would round twice
     nearest = values.astype(dtype)
     return nearest if mode == "rn" else _redirect(nearest, values - nearest.astype(values.dtype), mode)
@@ -107,12 +114,16 @@ def direct64(nearest: Array, operands: tuple[Array, ...], residual: Callable[...
 def flush(values: Array) -> Array:
     """Subnormals to zero of the same sign."""
     bits, sign = _bits(values), 1 << 8 * values.itemsize - 1
-    subnormal = (bits & sign - 1) - 1 < _FRACTION_MASKS[values.dtype]
+    subnormal = (bits & sign - 1) - 1 < _fraction_mask(values.dtype)
     return np.where(subnormal, bits & sign, bits).view(values.dtype) if subnormal.any() else values
 
 
 def canonical_nan(dtype: np.dtype[Any]) -> Array:
     return np.array([(1 << 8 * dtype.itemsize - 1) - 1], f"u{dtype.itemsize}").view(dtype)
+
+
+def largest(dtype: np.dtype[Any]) -> Array:
+    return (_bits(np.array([np.inf], dtype)) - 1).view(dtype)
 
 
 def saturate(values: Array) -> Array:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from gpukit.dtypes import Array
@@ -76,10 +75,10 @@ def _conversion_steps(ins: Decoder, result: str) -> list[Callable[[Array], Array
     if "f" not in result:
         return [*steps, lambda a: _float_to_integer(a, dtype)]
     if result == "tf32":
-        tf32_mode, largest = ins.choice(("rna", "rn", "rz")), np.uint32(0x7F7F_E000).view(np.float32)
+        tf32_mode, largest = ins.choice(("rna", "rn", "rz")), np.array([0x7F7F_E000], np.uint32).view(np.float32)
         steps.append(lambda a: _to_tf32(a, tf32_mode))
     else:
-        largest = ml_dtypes.finfo(dtype).max
+        largest = rounding.largest(dtype)
         steps.append(
             lambda a: rounding.narrow(a, dtype, mode) if a.itemsize > dtype.itemsize else a.astype(dtype, copy=False)
         )
