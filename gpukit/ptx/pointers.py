@@ -61,7 +61,8 @@ class Pointer:
 
     def load_vector(self, count: int, where: Condition = None, fill: Vector | float | None = 0) -> Vector:
         """`count` elements in one access, whose address must be a multiple of its size.
-        With no `fill`, threads outside `where` get undefined bits, which saves an instruction."""
+        With no `fill`, threads outside `where` get undefined bits. That saves an instruction, but ptxas
+        then holds the registers from the kernel's start, so it suits only a kernel's first loads."""
         code, size = self.base.code, count * self.dtype.size
         suffix = _access_suffix(size)
         words = tuple(Value(code, code.register(U32), U32) for _ in range(ceil_div(size, WORD_BYTES)))

@@ -112,7 +112,7 @@ class _Side:
             room[axis] = (box[axis] if whole else place.valid(axis)) - at
         active = k.thread < math.prod(threads.values()) if math.prod(threads.values()) < THREADS else None
         places = [(start, tile, active)]
-        for axis in sorted([*room][::-1], key=lambda axis: threads[axis] < box[axis]):
+        for axis in sorted(room, key=lambda axis: (threads[axis] < box[axis], -self.order.index(axis))):
             count, earlier, places = threads[axis], places, []
             for element, slot, exists in earlier:
                 for step in range(0, box[axis], count):
@@ -125,9 +125,9 @@ class _Side:
 @cache
 def packed(spec: CopySpec) -> Built:
     box, y_order = spec.tiling.tile, range(len(spec.x_order) - 1, -1, -1)
-    k, x, y, axes = spec.begin(
-        THREADS, f"through a box of {' x '.join(map(str, box))}", registers=64 if spec.element_bytes == 1 else 48
-    )
+    loads = math.prod(ceil_div(box[axis], count) for axis, count in _thread_box(box, spec.x_order).items())
+    registers = loads * ceil_div(spec.element_bytes, 4) + 8 * sum(extent > 1 for extent in box)
+    k, x, y, axes = spec.begin(THREADS, f"through a box of {' x '.join(map(str, box))}", registers=max(registers, 40))
     strides = _padded_strides(box, (spec.x_order, y_order), spec.element_bytes)
     tile = k.shared("tile", spec.dtype, max(stride * extent for stride, extent in zip(strides, box, strict=True)))
     place = axes.locate(k.block)
@@ -137,12 +137,12 @@ def packed(spec: CopySpec) -> Built:
     def move(whole: bool) -> None:
         k.phase(f"Load {'a whole box' if whole else 'a box at an edge'} in x's order")
         share = source.elements(k, place, whole)
-        for slot, value, exists in [(slot, at.load_vector(1, exists, None), exists) for at, slot, exists in share]:
+        for slot, value, exists in [(slot, at.load_vector(1, exists), exists) for at, slot, exists in share]:
             slot.store(value, exists)
         k.barrier()
         k.phase("Store it in y's order")
         for element, slot, exists in target.elements(k, place, whole):
-            element.store(slot.load_vector(1, exists, None), exists)
+            element.store(slot.load_vector(1, exists), exists)
 
     # With single elements, the guards would be most of the work.
     with k.when(all_of(*(place.valid(axis) == extent for axis, extent in enumerate(box)))):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from gpukit.dtypes import I64, UNSIGNED, DType
@@ -58,7 +58,10 @@ def copy(spec: CopySpec, runs: int) -> Built:
     inner, length = len(spec.x_order) - 1, spec.tiling.tile[-1]
     lanes = min(length, WARP)
     teams = THREADS // lanes
-    k, x, y, axes = spec.begin(THREADS, f"in runs of {length}", teams * runs, registers=64)
+    registers = max(64, 16 + length // lanes * runs + runs * (5 + inner // 2))  # each run has an address and a length
+    k, x, y, axes = spec.begin(THREADS, f"in runs of {length}", teams * runs, registers)
+    # ptxas moves a read-only load down to its store once it runs out of predicates, which leaves 7 in flight.
+    x = replace(x, writable=True)
     tiles = k.parameter("tiles", I64, spec.tiling.formula)
     x_step, y_step = axes.strides["x"][inner], axes.strides["y"][inner]
     first, lane = k.block.to(I64) * (teams * runs) + (k.thread // lanes).to(I64), k.thread % lanes
@@ -72,9 +75,7 @@ def copy(spec: CopySpec, runs: int) -> Built:
         target = y + place.offset("y") + scaled(lane, y_step)
         for at in range(0, length, lanes):
             exists = valid - lane > at
-            stores.append(
-                (target + scaled(at, y_step), (source + scaled(at, x_step)).load_vector(1, exists, None), exists)
-            )
+            stores.append((target + scaled(at, y_step), (source + scaled(at, x_step)).load_vector(1, exists), exists))
 
     k.phase("Store")
     for target, element, exists in stores:
@@ -117,7 +118,8 @@ def tiled(spec: CopySpec) -> Built:
     threads = min(across * down * layers, THREADS)
     k, x, y, axes = spec.begin(threads, f"through a swizzled tile of {down * width} x {across * width}")
     place, together = axes.locate(k.block), max(1, lanes_per_phase(width * spec.element_bytes) // across)
-    tile = SwizzledTile(k.shared("tile", spec.dtype, math.prod(extents)), width, down, together)
+    layer_rows = across * width + across * (together > down)  # a phase that spans two layers needs them staggered
+    tile = SwizzledTile(k.shared("tile", spec.dtype, layers * layer_rows * down * width), width, down, together)
 
     def locate(name: str, start: Pointer, *coordinates: _Coordinate) -> tuple[Pointer, Condition]:
         along = list(zip((along_x, along_y, *stacked), coordinates, strict=False))
@@ -128,7 +130,7 @@ def tiled(spec: CopySpec) -> Built:
         return start, all_of(*(place.valid(axis) - at.own > at.step for axis, at in along))
 
     def slot(square: _Coordinate, column: _Coordinate | int, j: _Coordinate, layer: _Coordinate) -> Pointer:
-        row = square + column * across + layer * (across * width)
+        row = square + column * across + layer * layer_rows
         return tile.at(row.own, j.own, row.step, j.step)
 
     k.phase("Load squares along x's rows")

@@ -46,7 +46,7 @@ def _has_vectors(layout: Layout, x: Layout, share: Share) -> bool:
 
 def _access(x: Layout, y: Layout) -> Share:
     """The widest vectors. Rows that start anywhere still get them, with their two ends done apart."""
-    widths = vector_widths(max(x.dtype.size, y.dtype.size // 2))
+    widths = vector_widths(max(x.dtype.size, y.dtype.size))  # two stores for a vector would each fill half a sector
     choices = [Share(width, ragged) for width in widths for ragged in (False, True)]
     return next(
         share
@@ -64,7 +64,8 @@ def configure_softmax(layouts: Layouts, target: Target, variant: str | None) -> 
     share = _access(x, y)
     vectors, vector_bytes = max(x.shape[-1] // share.width, 1), share.width * x.dtype.size
     # What fits in 64 registers, so that a block of 1024 threads does not spill.
-    held = max(1, (16 if x.dtype is F64 or share.width == 1 else 32) // share.width)
+    masked_ends = share.ragged and "mask" in layouts
+    held = max(1, (16 if x.dtype is F64 or share.width == 1 else 24 if masked_ends else 32) // share.width)
     ends = 2 * share.width * share.ragged
     narrowest = max(min(next_power_of_two(vectors), _LINE_BYTES // vector_bytes, WARP), ends)
     team = max(narrowest, next_power_of_two(ceil_div(vectors, held)))

@@ -89,8 +89,8 @@ class Softmax(Problem[SoftmaxConfig]):
         values, largest, _ = reference_softmax(scores, visible)
 
         # In roundoffs: each exponent's error, which the sum averages, and then the sum's own.
-        scaling = 0 if abs(math.frexp(self.scale)[0]) in (0, 0.5) else 3  # a power of two is exact
-        exponents = np.where(values > 0, scaling * np.abs(scores) + 4 * (largest - scores), 0)
+        scaling = 0 if abs(math.frexp(self.scale)[0]) in (0, 0.5) else 2  # a power of two is exact
+        exponents = np.where(values > 0, scaling * np.abs(scores) + 2.5 * (largest - scores), 0)
         roundoffs = exponents + (values * exponents).sum(axis=-1, keepdims=True) + 48 + self.cols / 1024
         working = self.dtype.accumulator
         return {"y": Reference(values, values * np.expm1(working.roundoff * roundoffs) + 2 * working.smallest_normal)}

@@ -13,6 +13,8 @@ from gpukit.targets import Target
 from gpukit.tiles.indexing import Axes, Tiling, scaled
 from gpukit.tiles.rows import Team, scale_and_mask, write_scaled
 
+LEAST_REGISTERS = 64  # all that a block of 1024 threads can have
+
 
 @dataclass(frozen=True)
 class Share:
@@ -41,13 +43,25 @@ class SoftmaxSpec:
     def rows_per_block(self) -> int:
         return self.threads // self.share.team * self.share.rows
 
+    @property
+    def registers(self) -> int:
+        """What a thread needs, as ptxas's spills have shown: its scores and their mask, each row's addresses,
+        and room to work. The planner keeps a large team's share within the least."""
+        x, _, mask = self.dtypes
+        share, words = self.share, x.accumulator.size // 4
+        mask_words = 0 if mask is None else max(mask.size / 4, not self.mask_vectors)
+        scores = (share.vectors * share.width + share.ragged) * (words + mask_words)
+        row = scores + 3 * words + 4 * (mask is not None) + 2 * self.causal
+        return LEAST_REGISTERS if share.team > 256 else max(LEAST_REGISTERS, int(share.rows * row) + 24)
+
 
 class Matrix:
     """The kernel and its parameters."""
 
     def __init__(self, spec: SoftmaxSpec, how: str) -> None:
         doc = f"y = softmax(scale * x) along rows, {how}. Rows are numbered over the other axes, slowest first."
-        self.k = k = Kernel("softmax", spec.target, spec.threads, doc, f"ceil(rows / {spec.rows_per_block})", 64)
+        grid = f"ceil(rows / {spec.rows_per_block})"
+        self.k = k = Kernel("softmax", spec.target, spec.threads, doc, grid, spec.registers)
         self.spec, self.team = spec, Team(k, spec.share.team)
         self.index = I32 if spec.tiling.index_bits == 32 else I64
         self.widths, self.pointers = {}, {}
