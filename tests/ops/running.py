@@ -2,6 +2,7 @@
 
 import functools
 import os
+import tempfile
 
 import numpy as np
 
@@ -33,10 +34,7 @@ def run(op, arrays=None, outputs=None, variant=None, arch=None, **options):
     if arch and backend().name == "cuda":
         arch = None  # another target's PTX may not load here
     job = job_for(op, arrays, outputs, variant, arch, **options)
-    result = run_job(job, backend(), {**(arrays or {}), **(outputs or {})})
-    assert result.verdict.findings == [], job.config
-    assert result.verdict.coverage == "full"
-    return result.operands.outputs
+    return check(job, {**(arrays or {}), **(outputs or {})}).operands.outputs
 
 
 def normal(shape, dtype="f32", seed=0):
@@ -54,3 +52,21 @@ def scattered(rng, values):
     array = allocate(Layout(layout.dtype, values.shape, tuple(strides), int(rng.choice([16, 16, values.itemsize]))))
     array[...] = values
     return array
+
+
+def check(job, given=None, seed=0, on=None):
+    """The same for a job that is planned already. Gives the whole run."""
+    result = run_job(job, on or backend(), given, seed)
+    assert result.verdict.findings == [], (job.problem, job.layouts, job.config)
+    assert result.verdict.coverage == "full"
+    return result
+
+
+def sparse(values, axis, stride):
+    """The same values with `stride` elements between neighbours along `axis`, in a file that is mostly holes."""
+    moved = np.ascontiguousarray(np.moveaxis(values, axis, 0))
+    with tempfile.TemporaryFile() as file:
+        memory = np.memmap(file, moved.dtype, "w+", shape=(len(moved) - 1) * stride + moved[0].size)
+    array = np.ndarray(moved.shape, moved.dtype, memory, 0, (stride * moved.itemsize, *moved.strides[1:]))
+    array[...] = moved
+    return np.moveaxis(array, 0, axis)

@@ -1,0 +1,193 @@
+"""The tables behind the tests that every op shares. A new op needs a line in each; a new variant, one in KERNELS."""
+
+from dataclasses import dataclass, field, replace
+
+from tests.ops.running import job_for
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    options: dict
+    notes: dict = field(default_factory=dict)  # what a table says of this case alone
+
+    def job(self, **changes):
+        return job_for(self.op, **self.options | changes)
+
+    def noting(self, **notes):
+        return replace(self, notes=notes)
+
+    def __str__(self):
+        return "-".join([self.op, *(f"{name}={value}".replace(" ", "") for name, value in self.options.items())])
+
+
+def case(op, **options):
+    """`variant` and `arch` are options too."""
+    return Case(op, options)
+
+
+SIZES = ("u8", "f16", "f32", "f64")
+FLOATS = ("f16", "f32", "f64")
+LIMITS = {"causal": True, "window": 70, "kv_len": (150,), "return_lse": True}
+RANK_8 = (5, 6, 7, 3, 5, 4, 3)
+
+# Ops that the tables leave out.
+UNLISTED = {"matmul", "contract", "conv2d"}
+
+# One for each op, which every variant can do. It is run in every dtype and assembled for every target.
+SMALL = [
+    case("transpose", rows=48, cols=80),
+    case("batched-transpose", batch=3, rows=33, cols=17),
+    case("permute", shape=(5, 16, 32), axes=(2, 0, 1)),
+    case("ger", m=37, n=72, alpha=-0.3),
+    case("softmax", rows=9, cols=200, scale=0.7),
+    case("attention", heads=2, kv_heads=1, seq=20, seq_kv=40, head_dim=16),
+]
+
+# What a target may refuse, by the words of the refusal.
+LACKS = {"sm_75": "(bf16 arithmetic|attention|cp.async) needs sm_80"}
+
+# One for each kernel and each path through it, with several blocks, every loop and ring wrapped, and a tail.
+# They are run with the warps in every order, with every tuning candidate, and with each barrier and wait deleted.
+# `spare` lists the deletions that change nothing, by opcode and phase, with the reason.
+Q_IS_HELD = {
+    ("bar.sync", "Normalise"): "Q is in registers, so only a warp's own rows are reused; the ring cannot know that"
+}
+KERNELS = [
+    case("transpose", rows=67, cols=45, variant="naive"),
+    case("transpose", rows=136, cols=200),
+    case("transpose", dtype="u8", rows=144, cols=272),
+    case("transpose", dtype="f16", rows=131, cols=197),
+    case("transpose", dtype="f16", rows=2056, cols=3),
+    case("transpose", rows=5, cols=1028),
+    case("batched-transpose", dtype="u8", batch=19, rows=32, cols=32),
+    case("permute", dtype="f16", shape=(13, 11, 136)),
+    case("permute", dtype="f64", shape=(7, 9, 6, 11), axes=(2, 0, 3, 1)),
+    case("ger", m=21, n=45, variant="naive"),
+    case("ger", m=70, n=264, alpha=2.5),
+    case("ger", dtype="bf16", m=261, n=35, order="col", lda=263, incx=2, incy=3),
+    case("softmax", rows=130, cols=19, variant="naive", causal=True, mask="random"),
+    case("softmax", dtype="f16", rows=150, cols=24, mask="padding"),
+    case("softmax", rows=5, cols=2501, causal=True),
+    case("softmax", dtype="bf16", rows=2, cols=100_003, mask="random"),
+    case("attention", heads=1, seq=130, seq_kv=200, head_dim=32).noting(spare=Q_IS_HELD),
+    case("attention", dtype="bf16", heads=1, seq=140, seq_kv=170, head_dim=136, **LIMITS),
+    case("attention", heads=1, seq=40, seq_kv=200, head_dim=24, mask="random").noting(spare=Q_IS_HELD),
+]
+
+# Sizes of several tiles. `reread` operands are read more than once, and `narrow` ones in less than 16 bytes.
+ALIGNED = [
+    *(case("transpose", dtype=d, rows=r, cols=c) for d in SIZES for r, c in ((512, 256), (16384, 3), (3, 16384))),
+    *(case("batched-transpose", dtype=d, batch=64, rows=32, cols=32) for d in SIZES),
+    *(case("permute", dtype=d, shape=(64, 16, 128)) for d in SIZES),
+    *(case("ger", dtype=d, m=512, n=512, order=order) for d in FLOATS for order in ("row", "col")),
+    *(case("softmax", dtype=d, rows=2**16 // c, cols=c) for d in FLOATS for c in (8, 64, 512, 16384)),
+    case("softmax", dtype="f16", rows=2, cols=65536),
+    case("softmax", dtype="f16", rows=256, cols=512, mask="random"),
+    case("softmax", dtype="f16", out_dtype="f32").noting(narrow=["x"]),
+    case("softmax", rows=2, cols=65536).noting(reread=["x"]),
+    *(case("attention", heads=1, head_dim=dim).noting(reread=["k", "v"]) for dim in (64, 80, 128, 256)),
+]
+ODD = [
+    *(
+        case("transpose", dtype=d, rows=r, cols=c)
+        for d in SIZES
+        for r, c in ((1023, 517), (16383, 3), (3, 16383), (255, 781))
+    ),
+    *(case("batched-transpose", dtype=d, batch=3, rows=127, cols=781) for d in SIZES),
+    *(case("permute", dtype=d, shape=shape) for d in SIZES for shape in ((33, 17, 781), (255, 255, 3))),
+    *(case("ger", dtype=d, m=m, n=n) for d in FLOATS for m, n in ((1023, 517), (16383, 3), (255, 781))),
+    *(case("softmax", dtype=d, rows=r, cols=c) for d in FLOATS for r, c in ((1023, 517), (16383, 3), (255, 781))),
+    case("attention", heads=1, seq=131, seq_kv=781).noting(reread=["k", "v"]),
+    case("attention", heads=1, head_dim=72).noting(reread=["k", "v"]),
+]
+
+# Where a count falls short of the standard, what it reaches. Rows of 3 small elements leave a lane in 4 idle.
+MISSES = {
+    "transpose-dtype=u8-rows=16383-cols=3": {"bytes_in_flight": 30 * 1024},
+    "permute-dtype=u8-shape=(255,255,3)": {"bytes_in_flight": 24 * 1024},
+    "ger-dtype=f16-m=16383-n=3": {"bytes_in_flight": 17 * 1024},
+    "softmax-dtype=f16-rows=16383-cols=3": {"bytes_in_flight": 17 * 1024},
+    "attention-heads=1-head_dim=72": {"efficiency": 0.64},  # rows of 144 bytes, fetched 32 at a time
+}
+
+# Defaults that come nearest to running out of registers. They are only assembled.
+CROWDED = [
+    case("transpose", dtype="u8", rows=33, cols=4099),
+    case("permute", dtype="u8", shape=(65, 33, 3)),
+    case("permute", dtype="u8", shape=(33, 17, 67)),
+    case("permute", dtype="u8", shape=(9, 11, 13, 15), axes=(3, 2, 1, 0)),
+    case("permute", dtype="u8", shape=(*RANK_8, 7), axes=(7, 2, 5, 0, 3, 6, 1, 4)),
+    case("permute", dtype="f16", shape=(*RANK_8, 67), axes=(6, 2, 5, 0, 3, 1, 4, 7)),
+    case("softmax", dtype="f64", cols=8),
+    case("softmax", dtype="f64", cols=8, causal=True, mask="random"),
+    case("softmax", dtype="f16", cols=127, causal=True, mask="random"),
+    case("softmax", out_dtype="f16", cols=8, causal=True, mask="random"),
+    *(case("softmax", cols=cols, causal=True, mask="random") for cols in (16383, 32768, 200_001)),
+    case("attention", head_dim=8, causal=True),
+    case("attention", head_dim=96, causal=True),
+    case("attention", head_dim=128, **LIMITS),
+    case("attention", head_dim=48, seq_kv=255, mask="random", scale=-1.0, **LIMITS),
+    case("attention", head_dim=256, seq=16, seq_kv=255, mask="random", **LIMITS),
+]
+
+EDGES = (1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 96, 127, 128, 129, 255, 256, 257)
+
+
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+def _copy(rng):
+    return {"dtype": pick(rng, *SIZES), "rows": pick(rng, *EDGES), "cols": pick(rng, *EDGES)}
+
+
+def _permute(rng):
+    rank = int(rng.integers(1, 9))
+    shape = tuple(pick(rng, *(e for e in EDGES if e**rank <= 2**16)) for _ in range(rank))
+    return {"dtype": pick(rng, *SIZES), "shape": shape, "axes": tuple(rng.permutation(rank).tolist())}
+
+
+def _ger(rng):
+    sizes = {"m": pick(rng, *EDGES), "n": pick(rng, *EDGES, 513), "order": pick(rng, "row", "col")}
+    return {"dtype": pick(rng, *FLOATS, "bf16"), "alpha": pick(rng, 1.0, -0.37), **sizes}
+
+
+def _visibility(rng):
+    causal = pick(rng, {}, {"causal": True}, {"causal": True, "causal_align": "top-left"})
+    return {"mask": pick(rng, "none", "none", "random", "padding"), **causal}
+
+
+def _softmax(rng):
+    types = {"dtype": pick(rng, *FLOATS, "bf16"), **pick(rng, {}, {}, {"out_dtype": pick(rng, *FLOATS, "bf16")})}
+    cols = pick(rng, *EDGES, 511, 1023, 1024, 1025, 2049, 4100)
+    rows = pick(rng, *(rows for rows in EDGES if rows * cols < 2**15))
+    return {"rows": rows, "cols": cols, "scale": pick(rng, 1.0, 5.3, -0.5), **types, **_visibility(rng)}
+
+
+def _attention(rng):
+    batch, kv_heads, seq_kv = pick(rng, 1, 2), pick(rng, 1, 2), pick(rng, *EDGES[:-3], 193)
+    options = _visibility(rng) | pick(rng, {}, {"kv_len": tuple(rng.integers(0, seq_kv + 1, batch).tolist())})
+    options |= pick(rng, {}, {"window": pick(rng, *EDGES)}) if "causal" in options else {}
+    return options | {
+        "dtype": pick(rng, "f16", "bf16"),
+        "batch": batch,
+        "heads": kv_heads * pick(rng, 1, 3),
+        "kv_heads": kv_heads,
+        "seq": pick(rng, *EDGES[:-3]),
+        "seq_kv": seq_kv,
+        "head_dim": pick(rng, 8, 16, 24, 40, 64),
+        **pick(rng, {}, {}, {"scale": pick(rng, 1.5, -0.4, 0.0)}),
+        "return_lse": pick(rng, False, True),
+    }
+
+
+# Options at random, with sizes round the edges of vectors, warps and tiles; and how many times to draw them.
+RANDOM = {
+    "transpose": (_copy, 40),
+    "batched-transpose": (lambda rng: {"batch": pick(rng, 1, 2, 5), **_copy(rng)}, 20),
+    "permute": (_permute, 80),
+    "ger": (_ger, 60),
+    "softmax": (_softmax, 100),
+    "attention": (_attention, 40),
+}

@@ -1,0 +1,33 @@
+"""What ptxas makes of the kernels."""
+
+import re
+
+import pytest
+
+from gpukit.errors import UnsupportedError
+from gpukit.ops import OPS
+from gpukit.targets import TARGETS
+from tests.ops.cases import CROWDED, KERNELS, LACKS, SMALL
+
+pytestmark = pytest.mark.usefixtures("ptxas")
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("case", SMALL, ids=str)
+def test_every_dtype_and_variant_assembles_or_names_what_the_target_lacks(case, arch):
+    for variant in OPS[case.op].variants:
+        for dtype in OPS[case.op].dtypes:
+            try:
+                job = case.job(arch=arch, variant=variant, dtype=dtype.name)
+            except UnsupportedError as refusal:
+                assert arch in LACKS and re.match(LACKS[arch], str(refusal)), refusal
+            else:
+                assert {assembly.warnings for assembly in job.assemblies()} == {()}
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("case", [case for case in KERNELS if "variant" not in case.options] + CROWDED, ids=str)
+def test_a_default_stays_in_registers(case, arch):
+    assert {(each.spill_bytes, each.local_bytes, each.warnings) for each in case.job(arch=arch).assemblies()} == {
+        (0, 0, ())
+    }

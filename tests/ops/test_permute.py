@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+
+from gpukit.errors import InputError, UnsupportedError
+from tests.ops.running import job_for, normal, run
+
+
+def test_a_view_is_not_read_as_contiguous():
+    x = np.float32([[1, 2, 3], [4, 5, 6]]).T
+    assert run("transpose", {"x": x})["y"].tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
+def test_the_default_swaps_the_first_two_axes_and_negative_ones_count_from_the_end():
+    x = normal((3, 4, 5))
+    np.testing.assert_array_equal(run("permute", {"x": x})["y"], x.swapaxes(0, 1))
+    np.testing.assert_array_equal(run("permute", {"x": x}, axes=(-1, 0, -2))["y"], x.transpose(2, 0, 1))
+
+
+@pytest.mark.parametrize("op", ["transpose", "batched-transpose"])
+def test_a_transpose_takes_the_last_two_axes_of_any_rank(op):
+    x = normal((2, 3, 4, 5))
+    np.testing.assert_array_equal(run(op, {"x": x})["y"], x.swapaxes(2, 3))
+
+
+def test_nan_payloads_and_signed_zeros_survive():
+    bits = np.resize(np.uint16([0x7C01, 0xFE55, 0x8000, 0x0001, 0x7FFF]), (64, 64))
+    np.testing.assert_array_equal(run("transpose", {"x": bits.view(np.float16)})["y"].view(np.uint16), bits.T)
+
+
+@pytest.mark.parametrize("variant", [None, "naive", "copy", "tiled", "packed"])
+@pytest.mark.parametrize("shape", [(0, 5), (5, 0), (0, 3, 4), (0, 0)])
+def test_empty_arrays(shape, variant):
+    assert run("transpose", {"x": normal(shape)}, variant=variant)["y"].shape == (*shape[:-2], shape[-1], shape[-2])
+
+
+@pytest.mark.parametrize("variant", [None, "naive"])
+def test_a_batch_past_the_limit_of_a_grids_other_axes(variant):
+    x = normal((65_537, 2, 3), "f16")
+    np.testing.assert_array_equal(run("batched-transpose", {"x": x}, variant=variant)["y"], x.swapaxes(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "variant", "vector_bytes"),
+    [
+        ((512, 32, 128), (1, 0, 2), "copy", 16),
+        ((7, 1, 9, 4), (1, 0, 2, 3), "copy", 16),  # it all merges
+        ((1024, 512), (1, 0), "tiled", 16),
+        ((1026, 514), (1, 0), "tiled", 8),
+        ((1023, 517), (1, 0), "packed", 4),
+        ((8, 3, 224, 224), (0, 2, 3, 1), "packed", 16),
+        ((4096, 3), (1, 0), "packed", 16),
+    ],
+)
+def test_the_planner_picks_by_the_merged_axes(shape, axes, variant, vector_bytes):
+    config = job_for("permute", shape=shape, axes=axes).config
+    assert (config.variant, 4 * config.widen * config.vector) == (variant, vector_bytes)
+
+
+def test_only_a_huge_count_of_tiles_takes_wide_indices():
+    widths = [job_for("transpose", rows=2**16, cols=2**16, variant=v).config.index_bits for v in ("tiled", "naive")]
+    assert widths == [32, 64]
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "options"),
+    [
+        (InputError, "must name each of x's 3 axes once", {"axes": (0, 0, 1)}),
+        (InputError, "must name each of x's 3 axes once", {"axes": (1, 0)}),
+        (InputError, "must name each of x's 3 axes once", {"axes": (0, 1, -4)}),
+        (InputError, "must have 1 to 8 axes", {"shape": (2,) * 9}),
+        (InputError, "unknown permute variant 'tile'; did you mean 'tiled'", {"variant": "tile"}),
+        (UnsupportedError, "different fastest axes", {"variant": "tiled"}),
+    ],
+)
+def test_refusals(error, message, options):
+    with pytest.raises(error, match=message):
+        job_for("permute", **options)

@@ -1,0 +1,141 @@
+import itertools
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from gpukit.dtypes import FLOATS, dtype_named
+from gpukit.errors import InputError, UnsupportedError
+from gpukit.harness.memory import allocate
+from gpukit.layouts import Layout
+from gpukit.ops.softmax.problem import Softmax
+from gpukit.plan import Buffer
+from tests.ops.running import backend, job_for, normal, run, sparse
+
+every_variant = pytest.mark.parametrize("variant", Softmax.variants)
+INF, NAN = np.inf, np.nan
+
+
+def softmax(x, variant=None, mask=None, **options):
+    x = x if isinstance(x, np.ndarray) else np.float32(x)
+    return run("softmax", {"x": x} | ({} if mask is None else {"mask": np.asarray(mask)}), None, variant, **options)[
+        "y"
+    ]
+
+
+@every_variant
+@pytest.mark.parametrize("cols", [127, 128])
+def test_a_row_of_minus_infinity_gives_zeros_at_any_width(variant, cols):
+    assert not softmax([[-INF] * cols], variant).any()
+
+
+@every_variant
+@pytest.mark.parametrize("dtype", ["f32", "f64"])
+def test_very_negative_scores_stay_real(variant, dtype):
+    x = np.array([[-70000, -70001], [-1e10, -1e10], [-3e38, -3e38], [3e38, -3e38]], dtype_named(dtype).numpy)
+    assert_allclose(softmax(x, variant), [[0.7310586, 0.2689414], [0.5, 0.5], [0.5, 0.5], [1, 0]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("variant", ["on-chip", "online"])
+def test_warps_that_see_nothing_or_far_less_do_not_spoil_a_wide_row(variant):
+    x = np.full((4, 4096), -INF, np.float32)
+    x[1, -1], x[2], x[3], x[3, 2000] = -1e10, -1e10, -1e10, 1e10
+    y = softmax(x, variant)
+    assert (y[0].sum(), y[1, -1], y[2, 0], y[3, 2000]) == pytest.approx((0, 1, 1 / 4096, 1))
+
+
+@every_variant
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_masked_nan_goes_no_further_and_a_visible_one_takes_its_row(variant, dtype):
+    x = np.array([[0, NAN, 0, INF], [0, NAN, 0, 0], [NAN] * 4, [INF, 0, 0, 0]], dtype.numpy)
+    y = softmax(x, variant, [[1, 0, 1, 0], [1, 1, 1, 1], [0, 0, 0, 0], [1, 1, 1, 1]])
+    assert_array_equal(y.astype(np.float64), [[0.5, 0, 0.5, 0], [NAN] * 4, [0] * 4, [NAN] * 4])
+
+
+@every_variant
+def test_causal_alignment(variant):
+    def seen(rows, cols, **options):
+        x = np.where(np.tri(rows, cols, max(cols - rows, 0), bool), 0, NAN).astype(np.float32)
+        return np.count_nonzero(softmax(x, variant, causal=True, **options), axis=1).tolist()
+
+    assert (seen(2, 5), seen(4, 2)) == ([4, 5], [0, 0, 1, 2])
+    assert (seen(2, 5, causal_align="top-left"), seen(4, 2, causal_align="top-left")) == ([1, 2], [1, 2, 2, 2])
+
+
+@every_variant
+def test_causal_rows_count_along_the_second_last_axis_at_any_rank(variant):
+    y = softmax(normal((2, 3, 4, 8)), variant, causal=True)
+    assert_array_equal(y != 0, np.broadcast_to(np.tri(4, 8, 4), y.shape))
+    assert softmax(normal(5), variant, causal=True).all()
+
+
+@pytest.mark.parametrize("cols", [16, 131])
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint16, np.int32, np.int64])
+def test_masks_of_any_integer_type_broadcast(dtype, cols):
+    rng = np.random.default_rng(0)
+    for shape in [(2, 3, cols), (cols,), (2, 1, cols), (3, 1), ()]:
+        keep = rng.random(shape) < 0.6
+        mask = keep if dtype is bool else keep.astype(dtype) << dtype(8 * np.dtype(dtype).itemsize - 1)
+        y = softmax(normal((2, 3, cols), "f16"), None, mask)
+        assert_array_equal(y != 0, np.broadcast_to(keep, y.shape))
+
+
+def test_every_pair_of_types():
+    for dtype, out in itertools.product(FLOATS, repeat=2):
+        assert run("softmax", dtype=dtype.name, out_dtype=out.name, rows=3, cols=131)["y"].dtype == out.numpy
+
+
+@pytest.mark.parametrize(("dtype", "most"), [("f16", 32768), ("f32", 32768), ("f64", 16384)])
+def test_the_widest_row_on_chip_and_the_next(dtype, most):
+    for cols, variant in ((most, "on-chip"), (most + 8, "online")):
+        assert job_for("softmax", dtype=dtype, rows=2, cols=cols).config.variant == variant
+        run("softmax", dtype=dtype, rows=2, cols=cols)
+    with pytest.raises(UnsupportedError, match=f"at most {most} columns; use the online variant"):
+        job_for("softmax", dtype=dtype, cols=most + 8, variant="on-chip")
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+def test_two_passes_over_scores_that_keep_growing(arch):
+    x = np.linspace(-60, 60, 70_001, dtype=np.float32)
+    assert_allclose(softmax(np.stack([x, -x]), arch=arch).sum(axis=1, dtype=np.float64), 1, rtol=1e-5)
+
+
+def test_each_pointer_has_its_own_alignment():
+    zeros = allocate(Layout.dense(dtype_named("f32"), (30_523,)))
+    zeros[:] = 0
+    assert_allclose(softmax(zeros[1:]), 1 / 30522, rtol=1e-6)
+
+
+def test_rows_that_lie_2_to_the_31_elements_apart():
+    x, y = sparse(np.zeros((3, 64), np.float16), 0, 2**31), allocate(Layout.dense(dtype_named("f16"), (3, 64)))
+    plan = job_for("softmax", {"x": x}).plan
+    assert backend().run(plan, {"x": Buffer(x, writable=False), "y": Buffer(y, defined=False)}).findings == []
+    assert y.sum(axis=1).tolist() == [1, 1, 1]
+
+
+@every_variant
+@pytest.mark.parametrize("shape", [(0, 5), (5, 0), (0,), (2, 0, 3)])
+def test_empty_arrays(variant, shape):
+    assert softmax(normal(shape), variant, np.ones(shape, bool), causal=True).shape == shape
+
+
+def test_a_new_size_needs_no_new_ptx():
+    first, second = (job_for("softmax", rows=rows, cols=cols, scale=rows / 8) for rows, cols in ((8, 1000), (999, 996)))
+    assert first.ptx == second.ptx
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "mask", "options"),
+    [
+        (InputError, "for an additive mask, pass mask == 0", np.zeros(4), {}),
+        (InputError, r"does not broadcast to \[3, 4\]", np.ones(3, bool), {}),
+        (InputError, r"does not broadcast to \[3, 4\]", np.ones((1, 3, 4), bool), {}),
+        (InputError, "causal_align needs causal", None, {"causal_align": "top-left"}),
+        (InputError, "cols is given as 5, but the input has 4", None, {"cols": 5}),
+        (InputError, "outside the range of f32", None, {"scale": 1e-50}),
+        (UnsupportedError, "softmax gives f16, bf16, f32, f64, not i8", None, {"out_dtype": "i8"}),
+    ],
+)
+def test_refusals(error, message, mask, options):
+    with pytest.raises(error, match=message):
+        softmax(normal((3, 4)), None, mask, **options)
