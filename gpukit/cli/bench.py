@@ -71,12 +71,10 @@ def bench(
             sweep = TimedSweep(config.name, target, seed, hot, device, worker, families)
         else:
             sweep = SimulatedSweep(config.name, target, seed)
-        try:
-            _run(sweep, cases, save)
-        finally:  # whatever stopped it, what was finished is shown and kept
-            if sweep.report.results:
-                _show(sweep.report, as_json)
-                save(sweep.report)
+        # Whatever stops the sweep, or one of these, what was finished is kept and shown.
+        stack.callback(lambda: _show(sweep.report, as_json))
+        stack.callback(lambda: save(sweep.report))
+        _run(sweep, cases, save)
     if plot:
         plots.draw(sweep.report, plot)
     for path in (*saves, *filter(None, [plot])):
@@ -105,6 +103,8 @@ def _run(sweep: Sweep, cases: Sequence[Case], save: Callable[[Report], None]) ->
 
 
 def _show(report: Report, as_json: bool) -> None:
+    if not report.results:
+        return None
     if as_json:
         return click.echo(result_files.as_json(report), nl=False)
     for section in sections(report):

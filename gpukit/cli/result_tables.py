@@ -117,7 +117,7 @@ def notes(report: Report) -> list[str]:
             cases[remark].append(result.case)
     whole = len(report.results) > 1
     lines = [
-        f"{'Every case' if whole and len(names) == len(report.results) else '; '.join(names)}: {remark}"
+        f"{remark} [{'every case' if whole and len(names) == len(report.results) else '; '.join(names)}]"
         for remark, names in cases.items()
     ]
     return lines + ["The run was interrupted, so later cases are missing."] * (not report.complete)
@@ -141,7 +141,7 @@ def _remarks(result: Result, report: Report) -> Iterator[str]:
     for peer in result.peers:
         if peer.timing is None:
             absent[peer.note].append(peer.name)
-        elif not peer.verified:
+        elif peer.verified is False:
             yield f"* {peer.name} was timed, but misses our check"
     for reason, names in absent.items():
         yield f"no time for {', '.join(names)}: {reason}"

@@ -21,7 +21,7 @@ from gpukit.harness.configs import Case
 from gpukit.harness.jobs import Job
 from gpukit.harness.peers import peers_of
 from gpukit.harness.peers.libraries import TORCH
-from gpukit.harness.results import COPY, Ceiling, PeerResult, Report, Result
+from gpukit.harness.results import COPY, TF32, Ceiling, PeerResult, Report, Result
 from gpukit.harness.running import OWN_KERNELS, run_job
 from gpukit.harness.station import Station
 from gpukit.harness.tuning import planned, tuned
@@ -50,7 +50,8 @@ class Sweep(ABC):
     gpu_name: str | None = None
 
     def __init__(self, report: Report, target: Target) -> None:
-        versions = {"gpukit": metadata.version("gpukit")} | ({"ptxas": ptxas_version()} if find_ptxas() else {})
+        versions = {each.name: each.version for each in metadata.distributions(name="gpukit")}  # if it is installed
+        versions |= {"ptxas": ptxas_version()} if find_ptxas() else {}
         date = datetime.now(UTC).isoformat(timespec="seconds")
         self.report, self.target = replace(report, date=date, versions=versions, complete=False), target
 
@@ -158,7 +159,7 @@ class TimedSweep(Sweep):
             if peer.family in self.libraries and (version := peer.library.version()):
                 self.report.versions[peer.library.name] = version
                 peers.append(self._peer(name, Station.peer, job.problem, name))
-        self._find_ceilings(job)
+        self._find_ceilings(result, job.problem.dtype)
         return replace(result, peers=peers)
 
     def _peer(self, name: str, method: Any, *arguments: object) -> PeerResult:
@@ -168,11 +169,12 @@ class TimedSweep(Sweep):
             return PeerResult(name, note=str(error))
         return found
 
-    def _find_ceilings(self, job: Job) -> None:
+    def _find_ceilings(self, result: Result, dtype: DType) -> None:
         """Each is measured once, when a case first needs it."""
-        dtype = job.problem.dtype
-        searches = {COPY: self._copy_ceilings()} | ({dtype.name: self._matmuls(dtype)} if job.problem.flops() else {})
-        for name in searches.keys() - self._sought:
+        searches = {COPY: self._copy_ceilings()}
+        if result.flops:
+            searches[result.arithmetic] = self._matmuls(dtype, result.arithmetic == TF32)
+        for name in [name for name in searches if name not in self._sought]:
             self._sought.add(name)
             if best := max(searches[name], key=lambda ceiling: ceiling.per_us, default=None):
                 self.report.ceilings[name] = best
@@ -182,16 +184,16 @@ class TimedSweep(Sweep):
             moved, timing = self.worker.call(Station.copy_ceiling)
             yield Ceiling(moved / timing.median_us, f"a copy of {moved / 2**21:,.0f} MiB")
 
-    def _matmuls(self, dtype: DType) -> Iterator[Ceiling]:
+    def _matmuls(self, dtype: DType, tf32: bool) -> Iterator[Ceiling]:
         size = min(next_power_of_two(64 * self.device.sms), _LARGEST_MATMUL) // (2 if dtype.size > 2 else 1)
         timings = {}
         if "torch" in self.libraries and TORCH.version():
-            timings["PyTorch"] = self._peer("torch", Station.torch_matmul, dtype.numpy.name, size).timing
-        if "matmul" in OPS:
-            with suppress(GpukitError):
-                problem = OPS["matmul"].create({"m": size, "n": size, "k": size, "dtype": dtype}, {})
-                config = planned(problem, self.target, None, None, self.gpu_name).config
-                timings["gpukit"] = self.worker.call(Station.ours, problem, self.target, config).timing
+            timings["PyTorch"] = self._peer("torch", Station.torch_matmul, dtype.numpy.name, size, tf32).timing
+        with suppress(GpukitError):
+            options = {"m": size, "n": size, "k": size, "dtype": dtype} | ({"precision": TF32} if tf32 else {})
+            problem = OPS["matmul"].create(options, {})
+            config = planned(problem, self.target, None, None, self.gpu_name).config
+            timings["gpukit"] = self.worker.call(Station.ours, problem, self.target, config).timing
         for source, timing in timings.items():
             if timing:
                 yield Ceiling(2 * size**3 / timing.median_us, f"{source}'s matmul of {size}^3")

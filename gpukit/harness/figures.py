@@ -49,7 +49,7 @@ def figures_of(result: Result, report: Report) -> Figures:
         result.moved_bytes / time_us / 1e3,
         result.flops / time_us / 1e6 or None,
         share(result.moved_bytes, COPY),
-        share(result.flops, result.dtype),
+        share(result.flops, result.arithmetic),
         ratios,
         best,
         ratios[best] if best else None,

@@ -49,9 +49,11 @@ def panels(report: Report) -> list[Panel]:
     drawn, rest = {result.case for panel in swept for result in panel.results}, defaultdict(list)
     for result in shown:
         if result.case not in drawn:
-            rest[result.op].append(result)
+            rest[result.op, bool(result.flops)].append(result)  # one unit to a panel
     pages = (
-        (op, results[at : at + _MOST_ROWS]) for op, results in rest.items() for at in range(0, len(results), _MOST_ROWS)
+        (op, results[at : at + _MOST_ROWS])
+        for (op, _), results in rest.items()
+        for at in range(0, len(results), _MOST_ROWS)
     )
     return swept + [Panel(op, None, results) for op, results in pages]
 
@@ -70,15 +72,16 @@ def _swept_size(group: Sequence[Result]) -> str | None:
 def series(results: Sequence[Result], report: Report) -> dict[str, list[float]]:
     """TFLOP/s or GB/s for each case, and NaN where a peer has none."""
     lines: dict[str, list[float]] = defaultdict(lambda: [math.nan] * len(results))
+    in_flops = all(result.flops for result in results)
     for number, result in enumerate(results):
         times = {_OURS: result.timing and result.timing.median_us, _MODEL: result.model_floor_us}
         times |= {peer.name: peer.timing and peer.timing.median_us for peer in result.peers}
-        work = {COPY: result.moved_bytes, result.dtype: result.flops}
-        if (result.dtype if result.flops else COPY) in report.ceilings:
+        work = {COPY: result.moved_bytes, result.arithmetic: result.flops}
+        if (result.arithmetic if result.flops else COPY) in report.ceilings:
             times[_CEILING] = max(work[name] / each.per_us for name, each in report.ceilings.items() if name in work)
         for name, time_us in times.items():
-            if time_us and not (name == COPY and result.flops):
-                lines[name][number] = (result.flops / 1e6 or result.moved_bytes / 1e3) / time_us
+            if time_us and not (name == COPY and in_flops):
+                lines[name][number] = (result.flops / 1e6 if in_flops else result.moved_bytes / 1e3) / time_us
     return lines
 
 
@@ -90,7 +93,7 @@ def draw(report: Report, path: Path) -> None:
         curves, lists = [panel for panel in drawn if panel.size], [panel for panel in drawn if not panel.size]
         rows = [curves[at : at + 2] for at in range(0, len(curves), 2)] + [[panel] for panel in lists]
         heights = [3.2 if row[0].size else 1.4 + 0.28 * len(row[0].results) for row in rows]
-        figure = importlib.import_module("matplotlib.figure").Figure((10, sum(heights) + 0.8), layout="constrained")
+        figure = importlib.import_module("matplotlib.figure").Figure((12, sum(heights) + 0.8), layout="constrained")
         colours: dict[str, str] = {_CEILING: "black", _MODEL: "grey"}
         parts = figure.subfigures(len(rows), height_ratios=heights, squeeze=False)[:, 0]
         for row, part in zip(rows, parts, strict=True):
@@ -120,7 +123,7 @@ def _draw_panel(axes: Any, panel: Panel, report: Report, colours: dict[str, str]
             axes.plot(places, rates, "--" if is_limit else "o-", **style)
         else:
             axes.plot(rates, places, "|" if is_limit else "o", markersize=12 if is_limit else 6, **style)
-    unit = "TFLOP/s" if results[0].flops else "GB/s"
+    unit = "TFLOP/s" if all(result.flops for result in results) else "GB/s"
     if size:
         axes.set_xscale("log", base=2)
         axes.set(xlabel=size, ylabel=unit, ylim=(0, 1.08 * axes.get_ylim()[1]))
@@ -131,4 +134,4 @@ def _draw_panel(axes: Any, panel: Panel, report: Report, colours: dict[str, str]
         axes.set_yticks(places, [result.case for result in results])
     axes.set_title(panel.title)
     axes.grid(alpha=0.3)
-    axes.legend(fontsize="small")
+    axes.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))

@@ -13,6 +13,7 @@ from gpukit.harness.verify import Coverage
 
 SCHEMA = 1
 COPY = "copy"  # the device copy, among peers and among ceilings
+TF32 = "tf32"
 _MAX_BYTES = 2**30
 
 
@@ -54,6 +55,11 @@ class Result:
     model_floor_us: float | None = None
 
     @property
+    def arithmetic(self) -> str:
+        """The name of its matmul ceiling."""
+        return TF32 if (self.dtype, self.options.get("precision")) == ("f32", TF32) else self.dtype
+
+    @property
     def failed(self) -> bool:
         return self.error is not None or self.verified is False
 
@@ -85,7 +91,7 @@ class Report:
     versions: dict[str, str] = field(default_factory=dict)  # of gpukit, ptxas and the peers
     gpu: Machine | None = None
     cache: Literal["cold", "hot"] | None = None
-    ceilings: dict[str, Ceiling] = field(default_factory=dict)  # the copy's, and a matmul's for each dtype
+    ceilings: dict[str, Ceiling] = field(default_factory=dict)  # the copy's, and a matmul's for each arithmetic
 
 
 def read_report(path: Path) -> Report:

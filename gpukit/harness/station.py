@@ -98,12 +98,13 @@ class Station:
         verdict = trial.verdict() if verdict.verified else verdict
         return PeerResult(name, timing, verdict.verified, next((each.message for each in verdict.findings), None))
 
-    def torch_matmul(self, dtype: str, size: int) -> PeerResult:
+    def torch_matmul(self, dtype: str, size: int, tf32: bool) -> PeerResult:
         """Two square matrices of random numbers, whose bits draw as much power as a real case's."""
 
         def timed() -> PeerResult:
             torch = TORCH.load()
-            a, b, c = (torch.randn(size, size, dtype=getattr(torch, dtype), device="cuda") for _ in range(3))
+            TORCH.allow_tf32(tf32)
+            a, b, c = (torch.randn(size, size, dtype=getattr(torch, dtype), device=TORCH.device) for _ in range(3))
             return PeerResult("torch", self.gpu.time(functools.partial(torch.mm, a, b, out=c), effort=self.effort))
 
         with self.gpu.current():

@@ -3,13 +3,15 @@
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from gpukit.backends import driver
 from gpukit.backends.cache import cache_dir
-from gpukit.backends.choice import probe_gpu
+from gpukit.dtypes import DType
 from gpukit.errors import GpukitError
 from gpukit.harness.files import read_text, staged
 from gpukit.harness.jobs import Job, variant_named
@@ -20,6 +22,7 @@ from gpukit.sizes import next_power_of_two
 from gpukit.targets import Target
 
 SCHEMA = 1
+_NO_CLASS = (float, DType, Mapping)  # options that change no kernel, or only types and sizes, which layouts have
 
 
 def planned(
@@ -46,8 +49,9 @@ def tuned(
 
 def local_gpu_name() -> str | None:
     """For commands that launch nothing, yet should show the kernel that a launch here would use."""
-    device = probe_gpu().device
-    return device.name if device else None
+    with suppress(GpukitError):
+        return driver.probe().name
+    return None
 
 
 @dataclass(frozen=True)
@@ -113,9 +117,9 @@ def _option_classes(problem: AnyProblem, layouts: Layouts) -> list[str]:
     """What the layouts do not already say, so that a config's case and a call on arrays fall in one class."""
     options = {name: getattr(problem, name) for name in problem.settings() if name not in layouts}
     shapes = {name: layouts[name].shape for name in problem.inputs if name in layouts}
-    said = {"dtype", "out_dtype", *problem.settled_by(shapes, options)}
+    said = {*problem.settled_by(shapes, options), *(name for name, v in options.items() if isinstance(v, _NO_CLASS))}
     defaults = {field.name: field.default for field in fields(problem)}
-    kept = {name: v for name, v in options.items() if name not in said and v != defaults[name] and type(v) is not float}
+    kept = {name: v for name, v in options.items() if name not in said and v != defaults[name]}
     for name in [*kept, *kept]:  # twice, since one may be refused its default until another has its own
         if plain := _with_other_strides(problem, {name: defaults[name]}):
             problem = plain

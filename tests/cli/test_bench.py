@@ -14,11 +14,13 @@ from pathlib import Path
 
 import pytest
 
+from gpukit.backends.timing import Timing
 from gpukit.cli.main import main
+from gpukit.cli.result_tables import notes, sections
 from gpukit.errors import InputError
 from gpukit.harness import bench, plot
 from gpukit.harness.jobs import Job
-from gpukit.harness.results import read_report
+from gpukit.harness.results import PeerResult, read_report
 from gpukit.harness.tuning import Slot
 from gpukit.ops import OPS
 from gpukit.ops.problem import Reference
@@ -148,6 +150,26 @@ def test_a_damaged_result_gets_one_line(gpukit, change, message):
     assert (status, err.count("\n")) == (2, 1) and message in err
 
 
+def test_the_tables_mark_a_peer_that_misses_the_check_and_flag_what_is_doubtful():
+    report = read_report(SAVED / "timed.json")
+    odd = Timing([1.0] * 5, "time limit", held=False, throttled=["heat"])
+    peers = [PeerResult("torch", Timing([8.0], "settled"), False, "wrong"), PeerResult("cupy", note="no kernel")]
+    first, second = report.results
+    report = replace(report, results=[replace(first, peers=peers), replace(second, peers=peers, timing=odd)])
+    times, ratios = sections(report)
+    assert (times.rows[1][3], ratios.headers) == ("5+", ["case", "torch", "best"])
+    assert [row[1:] for row in ratios.rows] == [["*0.80"] * 2, ["*8.00"] * 2, ["2.53"] * 2]
+    assert set(notes(report)) >= {
+        "* torch was timed, but misses our check [every case]",
+        "no time for cupy: no kernel [every case]",
+        "clocks throttled (heat) [stand-in cols=128]",
+        "above the memory's peak of 2.56 GB/s [stand-in cols=128]",
+        "the stream could not be held, so the time includes the host's [stand-in cols=128]",
+    }
+    busy = replace(report, results=[replace(first, flops=5 * 10**7)])
+    assert "above the tensor cores' peak of 4.096 TFLOP/s [stand-in cols=64]" in notes(busy)
+
+
 def test_the_plot_has_throughput_over_the_swept_size():
     report = read_report(SAVED / "timed.json")
     lone = replace(report.results[0], case=r"$\bad$", name=r"$\bad$")
@@ -182,7 +204,7 @@ def test_on_a_gpu_what_tune_stores_is_what_bench_times(standin_env, tmp_path):
     out = on_standin(environment, "bench", "c.yaml", "--peers", "none", "--hot", "--save", "r.json")
     assert re.search(r"softmax-1 +10 us +0\.0% +\d+\+? +0\.205 GB/s +10% copy", out)
     assert re.search(r"geometric mean +0\.10", out) and "hot L2" in " ".join(out.split())
-    assert read_report(Path("r.json")).results[0].tuned
+    assert read_report(Path("r.json")).results[0].tuned and "misses our check" not in out
 
 
 @pytest.mark.standin

@@ -62,6 +62,11 @@ PROBLEMS = [
     ("softmax", {"rows": 9, "cols": 5, "causal": True, "out_dtype": "f16"}),
     ("softmax", {"rows": 5, "cols": 9, "causal": True, "causal_align": "top-left", "dtype": "f64"}),
     ("softmax", {"rows": 5, "cols": 9, "mask": "padding"}),
+    ("matmul", {"m": 4, "n": 4, "k": 4, "trans_b": True}),
+    ("matmul", {"m": 3, "n": 4, "k": 5, "alpha": 0.5}),
+    ("matmul", {"m": 3, "n": 4, "k": 5, "batch": 2, "trans_a": True, "alpha": 2.0, "beta": -1.0}),
+    ("contract", {"spec": "ij,j->i", "accumulate": True, "dtype": "f64"}),
+    ("conv2d", {"shape": (2, 7, 8, 4), "filter": (3, 2, 6), "stride": (2, 1), "padding": (1,), "groups": 2}),
 ]
 
 
@@ -100,6 +105,12 @@ def test_only_flex_attention_gives_the_log_sum_exp(trial):
     assert trial("attention", "flex", **options).verdict().findings == []
     with pytest.raises(UnsupportedError, match="no log-sum-exp"):
         trial("attention", "flash", **options)
+
+
+@pytest.mark.parametrize("options", [{"semiring": "min-plus"}, {"out_dtype": "f64"}, {"spec": "y[i] = a[i,k] * b[k]"}])
+def test_einsum_declines_what_it_would_get_wrong(trial, options):
+    with pytest.raises(UnsupportedError):
+        trial("contract", "cupy", **options)
 
 
 def test_a_peer_that_rounds_more_than_we_allow_misses_the_check(trial):

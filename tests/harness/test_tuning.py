@@ -66,6 +66,7 @@ def test_the_winner_of_one_variant_does_not_replace_the_default():
         ("ger", {"m": 8, "n": 64, "order": "col", "lda": 16, "incx": 2, "alpha": 3.0}, {}),
         ("softmax", {"mask": "padding", "causal": True}, {"causal": True}),
         ("attention", {"kv_len": (5,), "causal": True, "window": 100}, {"causal": True, "window": 120}),
+        ("contract", {"sizes": OPS["contract"].options()["sizes"].parse("sizes", "i=8,k=16")}, {}),
         ("permute", {"shape": (4, 8, 16), "axes": (2, 0, 1)}, {"axes": (2, 0, 1)}),
     ],
 )

@@ -1,6 +1,6 @@
 """What a user could pick instead of gpukit. Each op's peers are one small module, and one row here."""
 
-from gpukit.harness.peers import attention, ger, permute, softmax
+from gpukit.harness.peers import attention, contract, ger, permute, softmax
 from gpukit.harness.peers.libraries import Peer
 
 _PEERS = {
@@ -10,6 +10,9 @@ _PEERS = {
     "ger": ger.PEERS,
     "softmax": softmax.PEERS,
     "attention": attention.PEERS,
+    "matmul": contract.MATMUL,
+    "contract": contract.CONTRACT,
+    "conv2d": contract.CONV2D,
 }
 FAMILIES = tuple(dict.fromkeys(peer.family for peers in _PEERS.values() for peer in peers))
 

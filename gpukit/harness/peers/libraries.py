@@ -58,8 +58,12 @@ class Torch(Library):
         torch = super().load()
         if self.device == "cuda" and not torch.cuda.is_available():
             raise UnsupportedError("this PyTorch cannot use the GPU")
-        torch.backends.cudnn.allow_tf32 = False  # f32 means f32, as it does for us
         return torch
+
+    def allow_tf32(self, allowed: bool) -> None:
+        """Until `release`. Left alone, cuDNN would take tf32 for f32, and cuBLAS would not."""
+        backends = super().load().backends
+        backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = allowed
 
     def tensor(self, buffer: Buffer) -> Any:
         torch, array, (data, origin) = self.load(), buffer.array, buffer.span()
@@ -79,6 +83,7 @@ class Torch(Library):
 
     def release(self) -> None:
         if torch := sys.modules.get(self.name):
+            self.allow_tf32(False)
             if "torch._dynamo" in sys.modules:
                 torch.compiler.reset()  # it would keep the operands alive, and soon refuse to compile for new sizes
             torch.cuda.empty_cache()
