@@ -18,7 +18,8 @@ from gpukit.dtypes import U64
 from gpukit.plan import Buffer, Entry, Parameter
 from gpukit.targets import TARGETS
 from tests.backends.kernels import POKE, plan
-from tests.standin.driver import BUS_ID, BYTES_PER_US, HOST_US, L2_BYTES, LAUNCH_US, the_driver
+from tests.standin.driver import BUS_ID, HOST_US, L2_BYTES, LAUNCH_US, the_driver
+from tests.standin.memory import BYTES_PER_US
 
 FLUSH_US, PATIENCE_US = 30, 1e5
 BRIEF = Effort(warm_up_seconds=0, shortest_seconds=0, settled_samples=5)

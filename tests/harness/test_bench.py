@@ -22,7 +22,8 @@ from gpukit.ops import OPS
 from gpukit.targets import TARGETS
 from tests.backends.kernels import POKE, plan
 from tests.harness.test_peers import NumpyAsCupy
-from tests.standin.driver import BYTES_PER_US, LAUNCH_US, the_driver
+from tests.standin.driver import LAUNCH_US, the_driver
+from tests.standin.memory import BYTES_PER_US
 
 pytestmark = pytest.mark.standin
 BRIEF = Effort(warm_up_seconds=0, shortest_seconds=0, settled_samples=5)

@@ -18,20 +18,18 @@ import traceback
 from ctypes import c_float, c_int, c_uint64
 from dataclasses import dataclass
 
-import numpy as np
-
 from gpukit.errors import InputError, UnsupportedError
 from gpukit.sim.launch import Options, simulate
 from gpukit.sim.memory import GlobalMemory
-from gpukit.sim.regions import Region
 from gpukit.sim.threads import Geometry
 from gpukit.targets import MAX_BLOCK_THREADS, MAX_GRID, STATIC_SHARED_BYTES, target_for_device
 from tests.standin import images
+from tests.standin.memory import MemoryCalls
+from tests.standin.pointers import host_array, store, store_text
 from tests.standin.status import Refusal, Status, demand
 
 # Events read a made-up clock, which only work moves, so a test knows what a timing must come to.
 LAUNCH_US = 10.0
-BYTES_PER_US = 1000.0
 HOST_US = 3.0  # what the GPU waits for each launch or copy, unless its stream is stalled
 L2_BYTES = 2**16
 CLOCK_KHZ, MEMORY_CLOCK_KHZ, BUS_BITS = 1_000_000, 20_000, 512  # a peak of 2.56 GB/s, against a copy's 2
@@ -49,27 +47,11 @@ _CONTEXT = 0xC0DA
 _DEFAULT_STREAMS = (0, 1, 2)
 _JIT_ERROR_LOG, _JIT_ERROR_LOG_BYTES = 5, 6
 _MAX_DYNAMIC_SHARED = 8
-_DEVICE_MAP = 2
 _POLLING_STEPS = 200  # a kernel that is still polling the host after these would wait out its patience
 
 
 def unversioned(name):
     return re.sub(r"_v\d$", "", name)
-
-
-def _store(address, value, kind=c_uint64):
-    demand(address, Status.INVALID_VALUE)
-    kind.from_address(address).value = value
-
-
-def _host_array(address, count, kind=ctypes.c_uint8):
-    demand(address or not count, Status.INVALID_VALUE)
-    return np.ctypeslib.as_array((kind * count).from_address(address))
-
-
-def _store_text(address, size, text):
-    data = text.encode()[: size - 1] + b"\0"
-    ctypes.memmove(address, data, len(data))
 
 
 @functools.cache
@@ -91,7 +73,7 @@ class Event:
     waits: int = -1  # how often the host had waited when this was recorded
 
 
-class Driver:
+class Driver(MemoryCalls):
     def __init__(self, settings):
         self.sm = int(settings.get("STANDIN_SM", 80))
         self.memory_bytes = int(settings.get("STANDIN_MEMORY", 2**30))
@@ -142,7 +124,7 @@ class Driver:
 
     def _create(self, out, thing):
         handle = next(self._numbers) << 8
-        _store(out, handle)
+        store(out, handle)
         self.objects[handle] = thing
 
     def _find(self, handle, kind):
@@ -170,16 +152,6 @@ class Driver:
         self.fault = self.pending_fault
         demand(not self.fault, self.fault)
 
-    def _bytes(self, address, size):
-        region = self.memory.nearest(address)
-        demand(region and 0 <= address - region.base <= region.size - size, Status.INVALID_VALUE)
-        return region.data[address - region.base :][:size]
-
-    def _move(self, destination, source, stream=0):
-        self._check_stream(stream)
-        destination[:] = source
-        self._work(destination.size / BYTES_PER_US)
-
     def _work(self, microseconds):
         self.clock_us += microseconds + (0 if self.polling else HOST_US)
 
@@ -191,33 +163,33 @@ class Driver:
         self.initialized = True
 
     def cuDriverGetVersion(self, out):
-        _store(out, self.version, c_int)
+        store(out, self.version, c_int)
 
     def cuGetErrorName(self, status, out):
-        _store(out, ctypes.addressof(_lasting(f"CUDA_ERROR_{_status_name(status)}" if status else "CUDA_SUCCESS")))
+        store(out, ctypes.addressof(_lasting(f"CUDA_ERROR_{_status_name(status)}" if status else "CUDA_SUCCESS")))
 
     def cuGetErrorString(self, status, out):
-        _store(out, ctypes.addressof(_lasting(_status_name(status).lower().replace("_", " "))))
+        store(out, ctypes.addressof(_lasting(_status_name(status).lower().replace("_", " "))))
 
     def cuDeviceGetCount(self, out):
-        _store(out, 1, c_int)
+        store(out, 1, c_int)
 
     def cuDeviceGet(self, out, ordinal):
         self._check_device(ordinal)
-        _store(out, ordinal, c_int)
+        store(out, ordinal, c_int)
 
     def cuDeviceGetName(self, out, size, device):
         self._check_device(device)
-        _store_text(out, size, "Stand-in GPU")
+        store_text(out, size, "Stand-in GPU")
 
     def cuDeviceGetPCIBusId(self, out, size, device):
         self._check_device(device)
         demand(size > len(BUS_ID), Status.INVALID_VALUE)
-        _store_text(out, size, BUS_ID)
+        store_text(out, size, BUS_ID)
 
     def cuDeviceTotalMem(self, out, device):
         self._check_device(device)
-        _store(out, self.memory_bytes)
+        store(out, self.memory_bytes)
 
     def cuDeviceGetAttribute(self, out, attribute, device):
         self._check_device(device)
@@ -226,13 +198,13 @@ class Driver:
         values |= {13: CLOCK_KHZ, 36: MEMORY_CLOCK_KHZ, 37: BUS_BITS}
         values |= {38: L2_BYTES, 75: major, 76: minor, 97: self.shared_limit}
         demand(attribute in values, Status.NOT_SUPPORTED)
-        _store(out, values[attribute], c_int)
+        store(out, values[attribute], c_int)
 
     # Contexts. There is only the primary one.
 
     def cuDevicePrimaryCtxRetain(self, out, device):
         self._check_device(device)
-        _store(out, _CONTEXT)
+        store(out, _CONTEXT)
         self.retained += 1
 
     def cuDevicePrimaryCtxRelease(self, device):
@@ -261,84 +233,20 @@ class Driver:
         demand(self.stack, Status.INVALID_CONTEXT)
         context = self.stack.pop()
         if out:
-            _store(out, context)
+            store(out, context)
 
     def cuCtxSetCurrent(self, context):
         demand(context == 0 or (context == _CONTEXT and self.retained), Status.INVALID_CONTEXT)
         self.stack[-1:] = [context] if context else []
 
     def cuCtxGetCurrent(self, out):
-        _store(out, self.stack[-1] if self.stack else 0)
+        store(out, self.stack[-1] if self.stack else 0)
 
     def cuCtxGetDevice(self, out):
-        _store(out, 0, c_int)
+        store(out, 0, c_int)
 
     def cuCtxSynchronize(self):
         self._wait()
-
-    # Memory
-
-    def cuMemGetInfo(self, free, total):
-        _store(free, self.free_bytes)
-        _store(total, self.memory_bytes)
-
-    def cuMemAlloc(self, out, size):
-        demand(size, Status.INVALID_VALUE)
-        demand(size <= self.free_bytes, Status.OUT_OF_MEMORY)
-        base = (next(self._numbers) << 36) + 256  # far from the others, and no more aligned than CUDA promises
-        _store(out, base)
-        self.memory.add(Region(hex(base), "global", base, size, np.full(size, 0xCD, np.uint8)))
-
-    def cuMemFree(self, address):
-        self._wait()
-        if address:
-            region = self.memory.nearest(address)
-            demand(region and region.base == address, Status.INVALID_VALUE)
-            self.memory.remove(region)
-
-    def cuMemHostAlloc(self, out, size, flags):
-        demand(size and flags < 8, Status.INVALID_VALUE)
-        region = Region("host", "global", next(self._numbers) << 36, size, np.full(size, 0xCD, np.uint8))
-        _store(out, region.data.ctypes.data)
-        self.pinned[region.data.ctypes.data] = region
-        if flags & _DEVICE_MAP:
-            self.mapped.add(region)
-
-    def cuMemHostGetDevicePointer(self, out, host, flags):
-        demand(flags == 0 and self.pinned.get(host) in self.mapped.regions, Status.INVALID_VALUE)
-        _store(out, self.pinned[host].base)
-
-    def cuMemFreeHost(self, host):
-        self._wait()
-        demand(host in self.pinned, Status.INVALID_VALUE)
-        if (region := self.pinned.pop(host)) in self.mapped.regions:
-            self.mapped.remove(region)
-
-    def cuMemcpyHtoD(self, destination, source, size):
-        self._wait()
-        self.cuMemcpyHtoDAsync(destination, source, size, 0)
-
-    def cuMemcpyHtoDAsync(self, destination, source, size, stream):
-        self._move(self._bytes(destination, size), _host_array(source, size), stream)
-
-    def cuMemcpyDtoH(self, destination, source, size):
-        self._wait()
-        self.cuMemcpyDtoHAsync(destination, source, size, 0)
-
-    def cuMemcpyDtoHAsync(self, destination, source, size, stream):
-        self._move(_host_array(destination, size), self._bytes(source, size), stream)
-
-    def cuMemcpyDtoD(self, destination, source, size):
-        self.cuMemcpyDtoDAsync(destination, source, size, 0)
-
-    def cuMemcpyDtoDAsync(self, destination, source, size, stream):
-        self._move(self._bytes(destination, size), self._bytes(source, size), stream)
-
-    def cuMemsetD8(self, address, byte, size):
-        self.cuMemsetD8Async(address, byte, size, 0)
-
-    def cuMemsetD8Async(self, address, byte, size, stream):
-        self._move(self._bytes(address, size), byte, stream)
 
     # Modules and launches
 
@@ -354,13 +262,13 @@ class Driver:
         self._create(out, images.load(image, self.sm, self.version))
 
     def cuModuleLoadDataEx(self, out, image, count, keys, values):
-        keys, values = _host_array(keys, count, c_int).tolist(), _host_array(values, count, c_uint64).tolist()
+        keys, values = host_array(keys, count, c_int).tolist(), host_array(values, count, c_uint64).tolist()
         options = dict(zip(keys, values, strict=True))
         try:
             self.cuModuleLoadData(out, image)
         except Refusal as refusal:
             if _JIT_ERROR_LOG in options:
-                _store_text(options[_JIT_ERROR_LOG], options[_JIT_ERROR_LOG_BYTES], refusal.log)
+                store_text(options[_JIT_ERROR_LOG], options[_JIT_ERROR_LOG_BYTES], refusal.log)
             raise
 
     def cuModuleUnload(self, handle):
@@ -390,7 +298,7 @@ class Driver:
         demand(1 <= math.prod(block) <= MAX_BLOCK_THREADS and block_z <= 64, Status.INVALID_VALUE)
         demand(shared <= function.dynamic_shared_limit, Status.INVALID_VALUE)
         sizes = [parameter.count for parameter in function.entry.parameters]
-        arguments = list(map(ctypes.string_at, _host_array(values, len(sizes), c_uint64).tolist(), sizes))
+        arguments = list(map(ctypes.string_at, host_array(values, len(sizes), c_uint64).tolist(), sizes))
         if self.pending_fault:
             return
         if any(region.base.to_bytes(8, "little") in arguments for region in self.mapped.regions):
@@ -441,7 +349,7 @@ class Driver:
         demand(None not in times, Status.INVALID_HANDLE)
         self.cuEventQuery(start)
         self.cuEventQuery(end)
-        _store(out, (times[1] - times[0]) / 1e3, c_float)
+        store(out, (times[1] - times[0]) / 1e3, c_float)
 
 
 @functools.cache
