@@ -11,7 +11,7 @@ from gpukit.harness.files import read_text, write_text
 from gpukit.harness.results import read_report
 
 DOCS = Path(__file__).parents[1] / "docs"
-START, END = "<!-- measured: written by scripts/performance-page.py -->", "<!-- end of measured -->"
+START, END = "<!-- measured: begin -->", "<!-- measured: end -->"
 NOTHING = "Nothing has been measured: gpukit's kernels have not been timed on a GPU.\n"
 
 
