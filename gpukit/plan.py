@@ -1,7 +1,7 @@
 """A Plan is plain data: kernels, their launches and their scratch. Any backend runs any Plan."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +10,7 @@ from gpukit.dtypes import Array, DType
 from gpukit.errors import InputError
 from gpukit.layouts import address_of
 from gpukit.targets import MAX_BLOCK_THREADS, MAX_GRID, VECTOR_BYTES
+from gpukit.tensor_maps import TensorMap, refusal
 
 Dim3 = tuple[int, int, int]
 
@@ -21,7 +22,8 @@ class AddressOf:
     buffer: str
 
 
-Argument = AddressOf | int | float | bytes
+Argument = AddressOf | TensorMap | int | float | bytes
+MapEncoder = Callable[[TensorMap, int], bytes]  # a backend's bytes for a map of the buffer at this address
 
 
 @dataclass(frozen=True)
@@ -76,9 +78,18 @@ class Launch:
         if min(self.block) < 1 or math.prod(self.block) > MAX_BLOCK_THREADS or self.block[2] > 64:
             raise InputError(f"block {list(self.block)} must have 1 to {MAX_BLOCK_THREADS} threads, at most 64 in z")
 
-    def packed_arguments(self, addresses: Mapping[str, int]) -> list[bytes]:
+    def packed_arguments(self, addresses: Mapping[str, int], encode: MapEncoder | None = None) -> list[bytes]:
+        def resolved(value: Argument) -> int | float | bytes:
+            if not isinstance(value, TensorMap):
+                return addresses[value.buffer] if isinstance(value, AddressOf) else value
+            skew = addresses[value.buffer] % VECTOR_BYTES
+            cause = f"its buffer starts {skew} bytes past a multiple of {VECTOR_BYTES}" if skew else refusal(value)
+            if cause or encode is None:
+                raise InputError(f"kernel {self.entry.name} cannot have this tensor map of {value.buffer}: {cause}")
+            return encode(value, addresses[value.buffer])
+
         return [
-            parameter.pack(addresses[value.buffer] if isinstance(value, AddressOf) else value)
+            parameter.pack(resolved(value))
             for parameter, value in zip(self.entry.parameters, self.arguments, strict=True)
         ]
 

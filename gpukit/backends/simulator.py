@@ -7,6 +7,7 @@ import numpy as np
 
 from gpukit.backends.base import Buffers, Outcome, Progress, no_progress
 from gpukit.plan import Buffer, Plan
+from gpukit.sim.boxes import encode
 from gpukit.sim.launch import Options, Simulation, simulate
 from gpukit.sim.memory import GlobalMemory
 from gpukit.sim.regions import Region
@@ -46,7 +47,7 @@ class Simulator:
         simulations: list[Simulation] = []
         for launch in plan.launches:
             geometry = Geometry(launch.grid, launch.block, launch.shared_bytes)
-            arguments = launch.packed_arguments(addresses)
+            arguments = launch.packed_arguments(addresses, encode)
             simulations.append(simulate(launch.entry, geometry, arguments, device, self.options, on_blocks))
             if not simulations[-1].finished:
                 break

@@ -17,6 +17,7 @@ from gpukit.harness.files import read_text, staged, write_array, write_text
 from gpukit.harness.launch_files import FILE_NAME, VERSION
 from gpukit.layouts import Layout
 from gpukit.plan import AddressOf, Argument, Buffer, Launch, Parameter, Plan
+from gpukit.tensor_maps import TensorMap
 
 _MANIFEST = "# Written by gpukit. The next bundle written here replaces these files:"
 
@@ -106,6 +107,9 @@ class _Bundle:
 def _argument(value: Argument, parameter: Parameter) -> object:
     if isinstance(value, AddressOf):
         return value.buffer
+    if isinstance(value, TensorMap):
+        sizes = {key: list(map(int, getattr(value, key))) for key in ("shape", "strides", "box")}
+        return {"tensor_map": value.buffer, "dtype": value.dtype.name, **sizes, "swizzle": value.swizzle}
     if isinstance(value, bytes):
         return {U8.name: list(value)}
     if not parameter.dtype.is_float:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpukit.dtypes import DTYPES, F32, F64, U8, UNSIGNED, dtype_named
-from gpukit.errors import UnsupportedError, unknown
+from gpukit.errors import unknown
 from gpukit.harness.documents import Node, read_document
 from gpukit.harness.expected import Expected
 from gpukit.harness.files import read_text
 from gpukit.harness.launch_buffers import read_buffers
+from gpukit.harness.launch_maps import read_tensor_map
 from gpukit.harness.launch_values import Fields, as_number, element, given, integer, listed, path_of, required
 from gpukit.harness.mangling import plain_name
 from gpukit.harness.nvcc import compile_source
@@ -20,6 +21,7 @@ from gpukit.plan import AddressOf, Argument, Buffer, Dim3, Entry, Launch, Parame
 from gpukit.ptx import ir
 from gpukit.ptx.parser import MAX_PTX_BYTES, parse_module
 from gpukit.targets import DEFAULT_TARGET, MAX_BLOCK_THREADS, MAX_GRID, TARGETS, target_named
+from gpukit.tensor_maps import MAP_ALIGN, MAP_BYTES
 
 VERSION = 1
 FILE_NAME = "launch.yaml"  # what a folder stands for
@@ -164,6 +166,10 @@ def _argument(node: Node, variable: ir.Variable, buffers: Mapping[str, Buffer]) 
     parameter = _parameter(variable)
     described = f"parameter {variable.name} ({_type_name(variable)})"
     value: int | float | bytes | None
+    if node.is_mapping and "tensor_map" in node.fields():
+        if variable.size != MAP_BYTES or (variable.align or 1) % MAP_ALIGN:
+            raise node.error(f"{described} cannot take a tensor map, which is {MAP_BYTES} bytes aligned to {MAP_ALIGN}")
+        return read_tensor_map(node, buffers)
     if node.is_mapping:
         value = _typed(node)
     elif node.text() in buffers:
@@ -187,8 +193,6 @@ def _argument(node: Node, variable: ir.Variable, buffers: Mapping[str, Buffer]) 
 def _typed(node: Node) -> bytes:
     """`{f16: 1.5}`, or `{i32: [4, 8], f32: 0.5}` for a structure, packed in that order."""
     fields = node.fields()
-    if "tensor_map" in fields:
-        raise UnsupportedError(str(node.error("tensor_map arguments are not supported")))
     with node.located():
         parts = [(dtype_named(name), listed(values)) for name, values in fields.items()]
     return b"".join(element(item, dtype).tobytes() for dtype, items in parts for item in items)

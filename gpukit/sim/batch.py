@@ -65,7 +65,8 @@ class Batch:
             return self.scheduler.thread_instructions
         finally:
             # These all point back here. Left to the cycle collector, many batches' arrays would pile up.
-            self.scheduler.on_stall.clear()
+            for hooks in (self.scheduler.on_stall, self.scheduler.last_resorts, self.scheduler.explanations):
+                hooks.clear()
             del self.scheduler, self._states, self.at_end
 
     def state(self, kind: Callable[["Batch"], _State]) -> _State:

@@ -1,4 +1,4 @@
-"""Happens-before, by a vector clock for each warp.
+"""Happens-before, by a vector clock for each warp, with an entry for each warp of its cluster.
 
 Time is the number of memory accesses simulated so far. An access is remembered as a stamp, one
 integer that holds its time and its thread, so later stamps are larger and 0 means "never".
@@ -20,8 +20,9 @@ IN_FLIGHT = 1 << 62  # later than any time, so ordered before nothing
 
 
 class Clocks:
-    def __init__(self, geometry: Geometry) -> None:
-        self.geometry = geometry
+    def __init__(self, geometry: Geometry, proxies: bool = False) -> None:
+        self.geometry, self.proxies = geometry, proxies
+        self.width = geometry.cluster_warps * (1 + proxies) + 1
         self.pcs = [0]  # the instruction at each time
         self.batch_times: list[int] = []
         self.batch_blocks: list[int] = []
@@ -37,77 +38,135 @@ class Clocks:
         return (time + 1 << TIME_SHIFT) - 1
 
     def start_batch(self, first_block: int, blocks: int) -> None:
-        warps = self.geometry.warps
+        warps, columns = self.geometry.warps, self.geometry.cluster_warps
         self.batch_times.append(self.now)
         self.batch_blocks.append(first_block)
         # known[b, w, v]: all that warp v did up to this time happens before what warp w does next.
-        # One more column holds the stamp of the last strong read that w has made or has synchronised with.
-        self.known = np.zeros((blocks, warps, warps + 1), np.int64)
-        self.published_in_block = np.zeros((blocks, warps), np.int64)
-        self.fenced = np.zeros((2, blocks, warps), np.int64)  # within and beyond the block, but not yet published
+        # With `proxies`, as many columns again hold the time up to which a proxy fence lies between the two.
+        # The last holds the stamp of the last strong read that w has made or has synchronised with.
+        self.known = np.zeros((blocks, warps, self.width), np.int64)
+        self.by_warp = self.known.reshape(-1, self.width)
+        self.own = np.arange(blocks * warps).reshape(blocks, warps) % columns  # each warp's column
+        # What a relaxed arrival releases, and what a relaxed wait has seen for the next fence to acquire.
+        self.at_fence, self.glimpsed = np.zeros((2, *self.known.shape), np.int64)
+        # fence.mbarrier_init orders only mbarrier.init: up to when each warp has fenced, and knows the others to have.
+        self.fenced_inits = np.zeros((blocks, warps), np.int64)
+        self.known_inits = np.zeros((blocks, warps, columns), np.int64)
+        self.published_in_block = np.zeros((blocks, columns), np.int64)
+        self.fenced = np.zeros((2, blocks, columns), np.int64)  # within and beyond the block, but not yet published
+        self.batch_floor = self._stamp_after(self.now)
+        self.settled = self.tick(0) << TIME_SHIFT  # stands for a write of this batch that races with nothing
         self.block_horizons = np.full(blocks, self.now)
-        self.batch_floor = self.horizon = self._stamp_after(self.now)  # stamps up to `horizon` race with nothing
+        self.horizon = self._stamp_after(self.now)  # nor do any stamps up to this
+
+    def tick(self, pc: int) -> int:
+        self.pcs.append(pc)
+        return self.now
 
     def stamps(self, pc: int, threads: Array, strong: bool) -> Array:
-        self.pcs.append(pc)
-        return threads + (self.now << TIME_SHIFT | STRONG * strong)
+        return threads + (self.tick(pc) << TIME_SHIFT | STRONG * strong)
 
     def release(self, warps: Array) -> Array:
         """What these warps ([block, warp]) have done or know of, as one vector per block."""
         vector: Array = np.where(warps[:, :, None], self.known, 0).max(axis=1)
-        vector[:, :-1][warps] = self.now
+        vector[np.nonzero(warps)[0], self.own[warps]] = self.now
         return vector
 
-    def acquire(self, warps: Array, vector: Array) -> None:
-        np.maximum(self.known, np.where(warps[:, :, None], vector[:, None, :], 0), out=self.known)
+    def released_by(self, warps: Array, relaxed: bool = False) -> Array:
+        """The same for each of these warps, given by their numbers in the batch."""
+        vectors: Array = (self.at_fence.reshape(-1, self.width) if relaxed else self.by_warp)[warps]
+        if not relaxed:
+            vectors[np.arange(len(warps)), warps % self.geometry.cluster_warps] = self.now
+        return vectors
+
+    def acquire(self, warps: Array, vector: Array, relaxed: bool = False) -> None:
+        known = self.glimpsed if relaxed else self.known
+        np.maximum(known, vector[:, None, :], out=known, where=warps[:, :, None])
 
     def sync_blocks(self, blocks: Array, running: Array) -> None:
         """Every thread of these blocks has met at a barrier."""
-        self.known[blocks, :, :-1] = self.now
-        self.known[blocks, :, -1] = self.known[blocks, :, -1].max(axis=1, keepdims=True)
-        self.block_horizons[blocks] = self.now
-        self.horizon = self._stamp_after(int(self.block_horizons[running].min()))
+        met = self.known[blocks].max(axis=1)
+        met[np.arange(len(met))[:, None], self.own[blocks]] = self.now
+        self.known[blocks] = met[:, None]
+        if self.geometry.ranks == 1:  # or else other blocks may yet touch its shared memory
+            self.block_horizons[blocks] = self.now
+            self.horizon = self._stamp_after(int(self.block_horizons[running].min()))
 
     def sync_lanes(self, warps: Array) -> None:
-        block, warp = np.nonzero(warps)
-        self.known[block, warp, warp] = self.now
+        self.by_warp[np.flatnonzero(warps), self.own[warps]] = self.now
+
+    def at_exit(self) -> Array:
+        """For each block, once all are over: what happens before the last of its warps exits."""
+        vector: Array = self.known[:, :, : self.geometry.cluster_warps].max(axis=1)
+        vector[np.arange(len(vector))[:, None], self.own] = self.now
+        return vector
 
     def fence(self, warps: Array, beyond_block: bool) -> None:
         scopes = self.fenced[: 1 + beyond_block]
-        np.maximum(scopes, self.release(warps)[:, :-1], out=scopes)
+        np.maximum(scopes, self.release(warps)[:, : self.geometry.cluster_warps], out=scopes)
+        self.at_fence[warps] = self.released_by(np.flatnonzero(warps))
+
+    def fence_reads(self, warps: Array) -> None:
+        np.maximum(self.known, self.glimpsed, out=self.known, where=warps[:, :, None])
+
+    def fence_proxy(self, warps: Array) -> None:
+        if self.proxies:
+            columns = self.geometry.cluster_warps
+            self.known[warps, columns:-1] = self.released_by(np.flatnonzero(warps))[:, :columns]
+
+    def proxied(self, stamps: Array, threads: Array) -> Array:
+        """Whether a proxy fence lies between each stamp of this cluster and its thread's present."""
+        columns = self.geometry.cluster_warps
+        fenced: Array = self.by_warp[threads // WARP, columns + (stamps & THREAD_MASK) // WARP % columns]
+        return stamps >> TIME_SHIFT <= fenced
+
+    def fence_inits(self, warps: Array) -> None:
+        self.fenced_inits[warps] = self.now
+
+    def learn_inits(self, warps: Array, fenced: Array) -> None:
+        """These warps have passed a cluster barrier, to which each warp came having `fenced` up to a time."""
+        by_block = fenced.reshape(-1, self.geometry.cluster_warps).repeat(self.geometry.ranks, axis=0)
+        np.copyto(self.known_inits, by_block[:, None], where=warps[:, :, None])
+
+    def follow_init(self, stamps: Array, threads: Array) -> Array:
+        columns = self.geometry.cluster_warps
+        fenced = self.known_inits.reshape(-1, columns)[threads // WARP, (stamps & THREAD_MASK) // WARP % columns]
+        follow: Array = (stamps >> TIME_SHIFT <= fenced) | (self.distance(stamps, threads) == 0)
+        return follow
 
     def signal(self, threads: Array) -> None:
         """A strong write publishes what its block has fenced."""
         if not self.fenced.any():
             return
-        blocks = np.unique(threads // self.geometry.padded)
+        geometry = self.geometry
+        blocks = np.unique(threads // geometry.padded)
         (near, far), self.fenced[:, blocks] = self.fenced[:, blocks], 0
         self.published_in_block[blocks] = np.maximum(self.published_in_block[blocks], near)
-        warps = (self.batch_blocks[-1] + blocks)[:, None] * self.geometry.warps + np.arange(self.geometry.warps)
+        clusters = (self.batch_blocks[-1] + blocks) // geometry.ranks
+        warps = clusters[:, None] * geometry.cluster_warps + np.arange(geometry.cluster_warps)
         for warp, time in zip(warps[far > 0].tolist(), far[far > 0].tolist(), strict=True):
             self.published[warp] = max(time, self.published.get(warp, 0))
 
     def observe(self, threads: Array) -> None:
         """A strong read sees every earlier strong access and all that is published: its address is not tracked."""
-        last_reads = self.known.reshape(-1, self.geometry.warps + 1)[:, -1]
-        last_reads[threads // WARP] = threads + (self.now << TIME_SHIFT | STRONG)
+        self.by_warp[threads // WARP, -1] = threads + (self.now << TIME_SHIFT | STRONG)
 
     def distance(self, stamps: Array, threads: Array) -> Array:
         """0 where a stamp happens before its thread's present. Otherwise how far apart the two threads
         are: 1 in one warp, 2 in one block, 3 in different blocks."""
-        warps = self.geometry.warps
+        warps, columns = self.geometry.warps, self.geometry.cluster_warps
         time, other = stamps >> TIME_SHIFT, stamps & THREAD_MASK
         warp, other_warp = threads // WARP, other // WARP
         in_batch = stamps > self.batch_floor
         in_block = in_batch & (warp // warps == other_warp // warps)
-        known = self.known.reshape(-1, warps + 1)
-        ordered = (stamps == 0) | in_block & (
-            (time <= known[warp, other_warp % warps]) | ((other == threads) & (stamps < IN_FLIGHT))
+        in_cluster = in_block if columns == warps else in_batch & (warp // columns == other_warp // columns)
+        ordered = (stamps == 0) | in_cluster & (
+            (time <= self.by_warp[warp, other_warp % columns]) | ((other == threads) & (stamps < IN_FLIGHT))
         )
-        last_read = known[warp, -1]
+        last_read = self.by_warp[warp, -1]
         ordered |= (stamps & STRONG != 0) & (stamps <= last_read)
         if (observed := ~ordered & (last_read >> TIME_SHIFT > time)).any():
-            ordered |= observed & in_block & (time <= self.published_in_block[warp // warps, other_warp % warps])
+            ordered |= observed & in_block & (time <= self.published_in_block[warp // warps, other_warp % columns])
             far = np.flatnonzero(observed & ~in_block)
             batches = np.searchsorted(self.batch_times, time[far]) - 1
             writers, inverse = np.unique(

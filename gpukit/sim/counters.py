@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 
 from gpukit.dtypes import Array
-from gpukit.sim.regions import Access
+from gpukit.sim.regions import Access, Region
 from gpukit.sim.threads import Threads
-from gpukit.targets import BANK_BYTES, BANKS, SECTOR_BYTES, WARP
+from gpukit.targets import BANK_BYTES, BANKS, SECTOR_BYTES, VECTOR_BYTES, WARP
 
 Direction = Literal["load", "store", "atomic"]
 
@@ -52,6 +52,17 @@ class Counters:
         counts["thread_instructions"] += group.count
         if taking is not group:
             counts["split_warps"] += int(np.count_nonzero((taking.bits != 0) & (taking.bits != group.bits)))
+
+    def count_bulk(self, pc: int, region: Region, direction: Direction, addresses: Array, kept: Array) -> None:
+        """Each row is one request, for `kept` bytes of each 16-byte chunk."""
+        sectors = np.sort(np.where(kept > 0, addresses // SECTOR_BYTES, -1), axis=1)
+        chunks = np.where(kept > 0, addresses + kept - 1, -1)
+        chunks.sort(axis=1)
+        size = int((chunks % VECTOR_BYTES + 1)[np.diff(chunks, axis=1, prepend=-1) > 0].sum())
+        touched = int((np.diff(sectors, axis=1, prepend=-1) > 0).sum())
+        traffic = {"requests": int(kept.any(axis=1).sum()), "bytes": size, "sectors": touched}
+        self.by_pc[pc].update(traffic)
+        self.by_buffer[region.name, direction].update({**traffic, f"bytes_by_{VECTOR_BYTES}": size})
 
     def count_access(self, pc: int, access: Access, direction: Direction) -> None:
         region = access.region

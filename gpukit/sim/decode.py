@@ -5,6 +5,7 @@ replaced, never modified, so arrays may be shared and recognised by identity.
 """
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
@@ -15,7 +16,7 @@ from gpukit.dtypes import BF16, Array
 from gpukit.errors import UnsupportedError
 from gpukit.ptx import ir
 from gpukit.ptx.parser import ptx_error
-from gpukit.sim.symbols import Names, Placed, Register, Symbol, Target
+from gpukit.sim.symbols import Fragment, Names, Placed, Register, Symbol, Target
 from gpukit.sim.threads import SPECIAL_REGISTERS, Threads
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class Form:
 
 FORMS: dict[str, list[Form]] = {}
 _OTHER_SPECIAL_REGISTERS = (
-    *("%clock", "%globaltimer", "%smid", "%nsmid", "%nwarpid", "%gridid", "%envreg", "%pm", "%cluster", "%ncluster"),
+    *("%clock", "%globaltimer", "%smid", "%nsmid", "%nwarpid", "%gridid", "%envreg", "%pm"),
     *("%is_explicit_cluster", "%reserved_smem", "%total_smem", "%aggr_smem", "%current_graph"),
 )
 _NAME_WORDS = 5  # the most that a name such as cp.async.wait_group may have
@@ -92,10 +93,11 @@ def _match(opcode: str) -> tuple[str, tuple[str, ...], tuple[str, ...], Form | N
     name = ".".join(words[:length])
     types = tuple(word for word in words[length:] if word in ir.TYPE_BITS)
     modifiers = tuple(word for word in words[length:] if word not in ir.TYPE_BITS)
+    options = {re.sub(r"^m64n\d+", "m64nN", word) for word in modifiers}  # wgmma has too many shapes to list
     rows = (
         row
         for row in FORMS.get(name, ())
-        if len(types) == row.type_count and set(types) <= set(row.types) and set(modifiers) <= set(row.options)
+        if len(types) == row.type_count and set(types) <= set(row.types) and options <= set(row.options)
     )
     return name, types, modifiers, next(rows, None)
 
@@ -130,7 +132,12 @@ class Decoder:
         self.awaited: Awaited = None  # the same for a barrier, which gathers its members itself
         self.jumps: list[int] = []
         self.base: Symbol | None = None  # of the address that it accesses
+        self.named: list[Placed] = []  # the variables whose address it takes
         self.syncs_part_of_block = False
+        self.joins_warpgroup = False  # its members are those of four warps
+        self.is_async = False  # it uses shared memory through the asynchronous proxy
+        self.maps_peers = False
+        self.fragments: tuple[Fragment, ...] = ()  # that it keeps until a later wait
         self.stores: tuple[str, int] | None = None  # the state space and bytes of a write to memory
         self.name, self.types, self.modifiers, row = _match(instruction.opcode)
         self.form = row or self.refuse()
@@ -219,6 +226,7 @@ class Decoder:
             case str():
                 return self._literal(ir.Displaced(operand, 0), type_name)
             case ir.Displaced(name, offset) if isinstance(variable := self.symbol(name), Placed):
+                self.named.append(variable)
                 return self._literal(variable.address + offset, type_name)
             case ir.FloatBits(value, width) if is_float and width != bits:
                 return np.array([value], RAW[width]).view(f"f{width // 8}").astype(dtype)
@@ -253,6 +261,8 @@ class Decoder:
 
     def space(self) -> str:
         """The state space that the modifiers name."""
+        if self.has("shared::cluster"):
+            return "shared::cluster"
         named = (word.partition("::")[0] for word in self.modifiers)
         return next((word for word in named if word in ("global", "shared", "local", "const", "param")), "generic")
 

@@ -3,24 +3,27 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gpukit.errors import InputError
 from gpukit.findings import Finding
-from gpukit.plan import Entry
+from gpukit.plan import Dim3, Entry
 from gpukit.sim.batch import Batch, Context
 from gpukit.sim.clocks import Clocks
 from gpukit.sim.counters import Counters
+from gpukit.sim.instructions.register_pool import registers_at_entry
 from gpukit.sim.memory import GlobalMemory, Memory
 from gpukit.sim.program import Program, link
 from gpukit.sim.report import Fault, Report
 from gpukit.sim.scheduler import Order
-from gpukit.sim.threads import Geometry
-from gpukit.targets import TARGETS
+from gpukit.sim.threads import WARPGROUP, Geometry
+from gpukit.sizes import round_up
+from gpukit.targets import SM_REGISTERS, TARGETS
 
 DEFAULT_MAX_STEPS = 1_000_000
+MAX_CLUSTER = 8  # blocks; more needs an attribute that is not portable
 _BATCH_BYTES = 2**25  # of shared and local memory
 
 
@@ -54,11 +57,13 @@ def simulate(
     """Run `entry` with each parameter's bytes, on the regions of `device`. `on_blocks` hears of progress."""
     _keep_freed_memory()
     program = link(entry.ptx, entry.name, entry.path)
+    geometry = replace(geometry, cluster=_cluster(program, geometry.grid))
     block_bytes = _check_launch(program, geometry, arguments)
     blocks = math.prod(geometry.grid)
     per_batch = max(1, min(blocks, options.batch_threads // geometry.padded, _BATCH_BYTES // max(block_bytes, 1)))
+    per_batch = max(per_batch // geometry.ranks, 1) * geometry.ranks
 
-    clocks, report = Clocks(geometry), Report(entry, program, geometry)
+    clocks, report = Clocks(geometry, program.is_async), Report(entry, program, geometry)
     memory = Memory(program, geometry, per_batch, arguments, device, clocks, report, options.sanitize)
     counters = Counters() if options.count else None
     context = Context(program, geometry, memory, clocks, report, counters, options.order, options.max_steps)
@@ -81,6 +86,18 @@ def _keep_freed_memory() -> None:
     np.empty(31 * 2**20, np.uint8)
 
 
+def _cluster(program: Program, grid: Dim3) -> Dim3:
+    name, directives = program.function.name, program.function.directives
+    if "explicitcluster" in directives and "reqnctapercluster" not in directives:
+        raise InputError(f"kernel {name} must run in clusters, and has no .reqnctapercluster to give their shape")
+    x, y, z, *_ = *directives.get("reqnctapercluster", ()), 1, 1, 1
+    if not 1 <= x * y * z <= MAX_CLUSTER:
+        raise InputError(f"kernel {name} has clusters of {x * y * z} blocks, and a launch allows 1 to {MAX_CLUSTER}")
+    if any(blocks % each for blocks, each in zip(grid, (x, y, z), strict=True)):
+        raise InputError(f"kernel {name} has clusters of {[x, y, z]}, and grid {list(grid)} is no multiple of that")
+    return x, y, z
+
+
 def _check_launch(program: Program, geometry: Geometry, arguments: Sequence[bytes]) -> int:
     """Refuse what the driver would. Returns the bytes of shared and local memory that a block takes."""
     function = program.function
@@ -90,6 +107,10 @@ def _check_launch(program: Program, geometry: Geometry, arguments: Sequence[byte
         raise InputError(f"kernel {function.name} needs block {[*required, 1, 1][:3]}, not {list(geometry.block)}")
     if (most := function.directives.get("maxntid")) and math.prod(geometry.block) > math.prod(most):
         raise InputError(f"kernel {function.name} allows at most {math.prod(most)} threads in a block")
+    if any(op.form.family == "register_pool" for op in program.ops):
+        registers = (registers_at_entry(function.directives) or 0) * round_up(geometry.padded, WARPGROUP)
+        if registers > SM_REGISTERS:
+            raise InputError(f"kernel {function.name} starts with {registers} registers, and an SM has {SM_REGISTERS}")
 
     def declared(space: str) -> int:
         return sum(variable.size or 0 for variable in program.variables if variable.space == space)

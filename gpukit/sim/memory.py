@@ -7,7 +7,9 @@ import numpy as np
 
 from gpukit.dtypes import Array
 from gpukit.findings import Kind
+from gpukit.sim.async_shadow import async_shadow
 from gpukit.sim.clocks import Clocks
+from gpukit.sim.peers import Peers
 from gpukit.sim.regions import GENERIC_WINDOWS, ITEMS, RESERVED_SHARED, WINDOW_BYTES, Access, AddressSpace, Region
 from gpukit.sim.report import Fault, Report
 from gpukit.sim.shadow import Shadow
@@ -116,6 +118,44 @@ class Memory:
     ) -> list[Access]:
         """Split an instruction's access by region. Bounds and alignment are checked here, always."""
         self.changes += action == "write"
+        space, addresses, owners = self._resolve(batch, space, addresses, threads, action)
+        accesses = self._split(batch, space, addresses, size, threads, action)
+        for access in accesses:
+            access.strong, region = strong, access.region
+            if owners is not None and region.space == "shared":
+                access.offsets = access.offsets + owners[access.chosen] * region.pitch
+            elif region.pitch:
+                access.offsets = access.offsets + batch.copy_offsets(region, access.threads)
+        return accesses
+
+    def locate_shared(
+        self, batch: "Batch", space: str, address: int, size: int, align: int, threads: Array, action: str
+    ) -> tuple[Region, int, Array]:
+        """For bytes that all of `threads` name alike: their variable, their offset in it, and each thread's block."""
+        self.changes += action == "write"
+        space, addresses, owners = self._resolve(batch, space, np.array([address]), threads, action)
+        address = int(addresses[0]) - (GENERIC_WINDOWS["shared"] if space == "generic" else 0)
+        region = self.spaces["shared"].nearest(address)
+        if region is None or not 0 <= address - region.base <= region.size - size:
+            self._out_of_bounds(batch, "shared", region, np.full(len(threads), address), size, threads, action)
+        if address % align:
+            message = f"{action} of {size} bytes at an address that is no multiple of {align}"
+            self._fault(batch, "misaligned", message, action, region, np.array([address - region.base]), threads)
+        return region, address - region.base, threads // self.geometry.padded if owners is None else owners
+
+    def _resolve(
+        self, batch: "Batch", space: str, addresses: Array, threads: Array, action: str
+    ) -> tuple[str, Array, Array | None]:
+        """Take the ranks out of addresses in a cluster's shared memory, and give the blocks that they mean."""
+        plain = space.removesuffix("::cluster")
+        if self.program.maps_peers and plain in ("shared", "generic"):
+            return plain, *batch.state(Peers).resolve(space, addresses, threads, action)
+        return plain, addresses, None
+
+    def _split(
+        self, batch: "Batch", space: str, addresses: Array, size: int, threads: Array, action: str
+    ) -> list[Access]:
+        """The offsets are within one copy of each region."""
         accesses: list[Access] = []
         chosen: Array | slice = slice(None)
         while True:
@@ -128,11 +168,11 @@ class Memory:
             start = window + region.base
             if high <= start + region.size:
                 last = self._access(batch, region, addresses - start, size, threads, low - start, high - start, action)
-                last.chosen, last.strong = chosen, strong
+                last.chosen = chosen
                 return [*accesses, last]
             positions = np.arange(len(threads)) if isinstance(chosen, slice) else chosen
             inside = addresses <= start + region.size - size
-            [part] = self.locate(batch, space, addresses[inside], size, threads[inside], action, strong)
+            [part] = self._split(batch, space, addresses[inside], size, threads[inside], action)
             part.chosen = positions[inside]
             accesses.append(part)
             addresses, threads, chosen = addresses[~inside], threads[~inside], positions[~inside]
@@ -158,8 +198,6 @@ class Memory:
             self._fault(batch, "misaligned", message, action, region, offsets[wrong], threads[wrong])
         if action != "read" and not region.writable:
             self._fault(batch, "out-of-bounds", f"{action} of a read-only operand", action, region, offsets, threads)
-        if region.pitch:
-            offsets = offsets + batch.copy_offsets(region, threads)
         return Access(region, size, threads, offsets, low, high, slice(None))
 
     def _out_of_bounds(
@@ -212,6 +250,7 @@ class Memory:
                 batch.count(access, "load")
             if shadow := self.shadows.get(access.region):
                 shadow.visit(access, self.clocks.stamps(batch.pc, access.threads, strong), "read")
+                self._check_async(batch, access, "read")
         if strong:
             self.clocks.observe(threads)
         if len(accesses) == 1:
@@ -237,22 +276,31 @@ class Memory:
         if strong:
             self.clocks.signal(threads)
 
-    def note_write(self, batch: "Batch", access: Access, values: Array, in_flight: bool = False) -> None:
-        batch.count(access, "store")
+    def note_write(
+        self, batch: "Batch", access: Access, values: Array, in_flight: bool = False, counted: bool = True
+    ) -> None:
+        if counted:
+            batch.count(access, "store")
         if shadow := self.shadows.get(access.region):
             shadow.write(access, self.clocks.stamps(batch.pc, access.threads, access.strong), values, in_flight)
+            self._check_async(batch, access, "write", in_flight)
 
     def note_atomic(self, batch: "Batch", access: Access, returns: bool) -> None:
         batch.count(access, "atomic")
         if shadow := self.shadows.get(access.region):
             shadow.visit(access, self.clocks.stamps(batch.pc, access.threads, True), "atomic")
+            self._check_async(batch, access, "atomic")
         self.clocks.signal(access.threads)
         if returns:
             self.clocks.observe(access.threads)
 
-    def land(self, access: Access, values: Array, pc: int) -> None:
-        """Complete the asynchronous write that the instruction at `pc` began."""
+    def _check_async(self, batch: "Batch", access: Access, action: str, in_flight: bool = False) -> None:
+        if self.program.is_async and (shadow := async_shadow(batch, access.region)):
+            shadow.ordinary(access, action, in_flight)
+
+    def land(self, access: Access, values: Array, stamps: Array) -> None:
+        """Complete an asynchronous write."""
         self.changes += 1
         access.region.items(access.size)[access.index] = values
         if shadow := self.shadows.get(access.region):
-            shadow.land(access, self.clocks.stamps(pc, access.threads, False))
+            shadow.land(access, stamps)

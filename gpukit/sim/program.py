@@ -1,6 +1,7 @@
 """Linking: one kernel of a module as a flat list of decoded steps, its device functions inlined."""
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,6 +12,8 @@ from gpukit.errors import UnsupportedError, unknown
 from gpukit.ptx import ir
 from gpukit.ptx.parser import parse_module, ptx_error
 from gpukit.sim.decode import RAW, Awaited, Decoder, Form, Reader, Step
+from gpukit.sim.fragments import watchers
+from gpukit.sim.peers import BLOCK_WINDOW
 from gpukit.sim.provenance import stored_through
 from gpukit.sim.regions import FUNCTIONS, GENERIC_WINDOWS, MODULE_GLOBALS, RESERVED_SHARED
 from gpukit.sim.symbols import Names, Placed, Register, Target
@@ -28,9 +31,10 @@ MAX_VARIABLE_BYTES = {
     "param": 2**15,
     "global": 2**30,
 }
-# Variables lie apart, so that overrunning one does not land in the next. Swizzled tiles need this
-# alignment of dynamic shared memory too, whatever it declares.
+# Variables lie apart, so that overrunning one does not land in the next. Dynamic shared memory with no
+# static variable before it has this alignment on a GPU too, whatever it declares, and compilers rely on it.
 _GAP = 1024
+_ALIGNMENT_MATTERS = re.compile(r"\b(wgmma\.mma_async|cp\.async\.bulk\.tensor)\.")
 
 
 @dataclass(slots=True)
@@ -42,6 +46,8 @@ class Op:
     members: Reader | None
     awaited: Awaited
     jumps: Sequence[int]
+    joins_warpgroup: bool
+    watch: Step | None = None  # checks its use of a wgmma's registers
     dead: tuple[Register, ...] = ()  # temporaries that nothing reads after this
 
 
@@ -56,6 +62,9 @@ class Program:
     narrowest_store: dict[str, int]  # bytes, by state space
     syncs_part_of_block: bool  # by a barrier with a thread count, or an mbarrier
     stored_through: set[Placed] | None  # the parameters that may point at what it writes; None for any
+    is_async: bool  # it has a bulk copy or a wgmma
+    maps_peers: bool
+    shared_window: int  # the top byte of its own shared addresses
     _reachable: dict[int, bytearray] = field(default_factory=dict, repr=False)
 
     def is_beyond(self, pc: int, other: int) -> bool:
@@ -81,12 +90,13 @@ def link(ptx: str, entry: str, path: str = "") -> Program:
     if entry not in module.entries:
         raise unknown("kernel", entry, module.entries)
     with np.errstate(all="ignore"):
-        return _Linker(module, path).link(module.entries[entry])
+        return _Linker(module, path, bool(_ALIGNMENT_MATTERS.search(ptx))).link(module.entries[entry])
 
 
 class _Linker:
-    def __init__(self, module: ir.Module, path: str) -> None:
-        self.module, self.path = module, path
+    def __init__(self, module: ir.Module, path: str, skews: bool) -> None:
+        """If it `skews`, shared variables get no more alignment than they ask for."""
+        self.module, self.path, self.skews = module, path, skews
         self.functions = {function.name: function for function in module.functions if function.body is not None}
         self.top = Names(None, [])
         self.code: list[tuple[ir.Instruction, Names]] = []
@@ -102,6 +112,7 @@ class _Linker:
                 f"{self.path or 'PTX'}: with its calls inlined, kernel {function.name} "
                 f"is over the limit of {MAX_STATEMENTS} statements"
             )
+        window = self.ends["shared"] = BLOCK_WINDOW if "reqnctapercluster" in function.directives else 0
         specials = {name: self.top.add_register(name, 32) for name in SPECIAL_REGISTERS}
         names = self.top.inner()
         for parameter in function.parameters:
@@ -121,17 +132,23 @@ class _Linker:
         decoders = [Decoder(instruction, scope, self.path) for instruction, scope in self.code]
         ops = [_decode(decoder) for decoder in decoders]
         self.mark_dead(decoders, ops)
+        for pc, watch in watchers(decoders).items():
+            ops[pc].watch = watch
         stores = [decoder.stores for decoder in decoders if decoder.stores]
         narrowest = {
-            space: min((size for where, size in stores if where in (space, "generic")), default=VECTOR_BYTES)
+            space: min((size for where, size in stores if where.startswith((space, "generic"))), default=VECTOR_BYTES)
             for space in ("global", "shared")
         }
         read = {slot for decoder in decoders for slot in decoder.reads}
         used = {name: register for name, register in specials.items() if register.slot in read}
         partial = any(decoder.syncs_part_of_block for decoder in decoders)
         through = stored_through(decoders, self.variables[: len(function.parameters)])
-        registers = self.top.registers
-        return Program(self.module, function, ops, registers, used, self.variables, narrowest, partial, through)
+        return Program(
+            *(self.module, function, ops, self.top.registers, used, self.variables, narrowest, partial, through),
+            is_async=any(decoder.is_async for decoder in decoders),
+            maps_peers=any(decoder.maps_peers for decoder in decoders),
+            shared_window=window,
+        )
 
     def measure(self, body: Sequence[ir.Statement], callers: tuple[str, ...], depth: int) -> tuple[int, int]:
         """The statements and the levels of nesting that a body has once inlined, found without inlining it."""
@@ -185,22 +202,25 @@ class _Linker:
             if variable.size > limit or self.declared[variable.space] > limit * kernels:
                 cause = f"{variable.name} takes {variable.space} memory over the limit of {limit} bytes"
                 raise ptx_error(self.path, variable.line, cause)
-            address = self.allocate(variable.space, variable.size)
+            address = self.allocate(variable.space, variable.size, variable.align or 1)
             placed = Placed(variable.name, variable.space, address, variable.size, self.initial_bytes(variable))
             names.symbols[variable.name] = placed
             self.variables.append(placed)
 
-    def allocate(self, space: str, size: int) -> int:
+    def allocate(self, space: str, size: int, align: int) -> int:
         address = round_up(self.ends[space] + _GAP // 2, _GAP)
+        if self.skews and space == "shared":
+            address += round_up(align, VECTOR_BYTES) % _GAP
         self.ends[space] = address + size
         return address
 
     def place_dynamic_shared(self) -> None:
         """Every unsized shared array of the module names the same memory."""
-        unsized = [v.name for v in self.module.variables if v.space == "shared" and v.count is None]
+        unsized = [v for v in self.module.variables if v.space == "shared" and v.count is None]
         if unsized:
-            self.variables.append(Placed(unsized[0], "shared", self.allocate("shared", 0), None))
-            self.top.symbols.update(dict.fromkeys(unsized, self.variables[-1]))
+            align = max(variable.align or 1 for variable in unsized) if self.declared["shared"] else _GAP
+            self.variables.append(Placed(unsized[0].name, "shared", self.allocate("shared", 0, align), None))
+            self.top.symbols.update({variable.name: self.variables[-1] for variable in unsized})
 
     def initial_bytes(self, variable: ir.Variable) -> bytes:
         if len(variable.initial) * variable.element_bytes > variable.size:
@@ -334,4 +354,5 @@ def _decode(decoder: Decoder) -> Op:
     instruction = decoder.instruction
     guard = None if instruction.guard is None else decoder.source(instruction.guard, "pred")
     run = decoder.form.decode(decoder)
-    return Op(instruction, decoder.form, run, guard, decoder.members, decoder.awaited or decoder.members, decoder.jumps)
+    awaited = decoder.awaited or decoder.members
+    return Op(instruction, decoder.form, run, guard, decoder.members, awaited, decoder.jumps, decoder.joins_warpgroup)

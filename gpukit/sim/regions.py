@@ -1,7 +1,7 @@
 """Memory as named regions: a buffer, or a variable with one copy for each block or thread."""
 
 import bisect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -79,6 +79,9 @@ class Access:
     @property
     def index(self) -> Array:
         return self.offsets >> (self.size.bit_length() - 1)
+
+    def part(self, chosen: Array) -> "Access":
+        return replace(self, threads=self.threads[chosen], offsets=self.offsets[chosen])
 
     def offset_of(self, position: int) -> int:
         offset = int(self.offsets[position])

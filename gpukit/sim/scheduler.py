@@ -12,10 +12,10 @@ import numpy as np
 
 from gpukit.dtypes import Array
 from gpukit.sim.collective import Collective, run_together
-from gpukit.sim.decode import UNDEFINED, Reader
+from gpukit.sim.decode import UNDEFINED
 from gpukit.sim.report import Fault
 from gpukit.sim.skips import check_skips
-from gpukit.sim.threads import Threads, lane_bits
+from gpukit.sim.threads import WARPGROUP, Threads, lane_bits
 from gpukit.sim.watchdog import Watchdog
 from gpukit.targets import WARP
 
@@ -44,6 +44,8 @@ class Scheduler:
         self.gathering: Groups = {}  # at a warp collective, until its other members come
         self.waiting: Groups = {}  # at a barrier, which wakes them
         self.on_stall: list[Callable[[], None]] = []  # each may wake threads when none can run
+        self.last_resorts: list[Callable[[], None]] = []  # the same, once all of those have failed
+        self.explanations: list[Callable[[], Iterator[str]]] = []  # of a deadlock
         self.polled = False
         self.steps = 0
         self.group = Threads(live, self.live_count)  # the last to run, kept for what it has worked out
@@ -133,7 +135,7 @@ class Scheduler:
             batch.pc, op = pc, ops[pc]
             taking = group if op.guard is None else group.where(op.guard(registers))
             if op.members is not None and not (taking.everyone and not self.gathering):
-                group, taking = self._gather(pc, op.members, group, taking)
+                group, taking = self._gather(pc, group, taking)
                 if not group.count:
                     return
             self.steps += 1
@@ -141,6 +143,8 @@ class Scheduler:
             if counters:
                 counters.count_instruction(pc, group, taking)
             if taking.count:
+                if op.watch:
+                    op.watch(batch, taking)
                 op.run(batch, taking)
             if op.form.flow:
                 if taking.count < group.count:
@@ -155,12 +159,28 @@ class Scheduler:
 
     def complete(self, arrived: Array, members: Array) -> Array:
         """Those of `arrived` whose members have all arrived or exited."""
-        absent = self.live_bits & ~lane_bits(arrived)
+        here = lane_bits(arrived)
+        absent = (self.live_bits & ~here) * (here != 0)
         return arrived & (absent.repeat(WARP) & members == 0) if absent.any() else arrived
 
-    def _gather(self, pc: int, members: Reader, group: Threads, taking: Threads) -> tuple[Threads, Threads]:
+    @cached_property
+    def _warpgroups(self) -> Array:
+        """For each warp of the batch, the first of its warpgroup."""
+        warps = np.arange(self.batch.size // WARP)
+        return warps - warps % self.batch.geometry.warps % (WARPGROUP // WARP)
+
+    def _complete_at(self, pc: int, arrived: Array) -> Array:
+        op = self.ops[pc]
+        assert op.members
+        if not op.joins_warpgroup:
+            return self.complete(arrived, op.members(self.batch.registers))
+        here = lane_bits(arrived)
+        held = (np.bincount(self._warpgroups, self.live_bits & ~here != 0) > 0)[self._warpgroups] & (here != 0)
+        return arrived & ~held.repeat(WARP) if held.any() else arrived
+
+    def _gather(self, pc: int, group: Threads, taking: Threads) -> tuple[Threads, Threads]:
         arrived = taking.mask | self.gathering.pop(pc) if pc in self.gathering else taking.mask
-        complete = self.complete(arrived, members(self.batch.registers))
+        complete = self._complete_at(pc, arrived)
         if complete is taking.mask:
             return group, taking
         if (late := arrived & ~complete).any():
@@ -169,10 +189,9 @@ class Scheduler:
 
     def _unstall(self) -> None:
         for pc, parked in list(self.gathering.items()):  # the missing members may have exited since
-            members = self.ops[pc].members
-            if members and self.complete(parked, members(self.batch.registers)).any():
+            if self._complete_at(pc, parked).any():
                 self.resume(pc, self.gathering.pop(pc))
-        for wake in (self._meet_across_instructions, *self.on_stall):
+        for wake in (self._meet_across_instructions, *self.on_stall, *self.last_resorts):
             if not self.ready:
                 wake()
         if not self.ready:
@@ -212,5 +231,6 @@ class Scheduler:
         what = (
             "a warp collective that not all its members reach" if self.gathering else "a barrier that never completes"
         )
-        self.batch.context.report.add("deadlock", f"threads wait for ever at {what}", witnesses, self.live_count)
+        message = "; ".join([f"threads wait for ever at {what}", *(why for ask in self.explanations for why in ask())])
+        self.batch.context.report.add("deadlock", message, witnesses, self.live_count)
         raise Fault

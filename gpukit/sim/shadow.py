@@ -34,14 +34,27 @@ class Shadow:
         """A read or an atomic. Each races with writes and with the other, but not with its own kind."""
         self._refine(access.size)
         if self.writes is not None or self.region.defined is not True:
-            rows, index = self._write_rows(access)
-            written = rows.take(index, axis=0)
-            if self.region.defined is not True:
-                self._check_defined(access, stamps, written)
-            self._check_order(access, stamps, written, "write", action)
+            self.check_writes(access, stamps, action)
         self._check_visitors(access, stamps, "atomic" if action == "read" else "read", action)
         if not self.is_input or self.writes is not None or action == "atomic":
             self.visitors[action].add(access, stamps, self.floor)
+
+    def check_writes(self, access: Access, stamps: Array, action: str) -> Array:
+        """Check a read against the last writes of its cells, and return those, a row for each thread."""
+        rows, index = self._write_rows(access)
+        written: Array = rows.take(index, axis=0)
+        if self.region.defined is not True:
+            self._check_defined(access, stamps, written)
+        self._check_order(access, stamps, written, "write", action)
+        return written
+
+    def supersede(self, access: Access, stamps: Array) -> None:
+        """Check a bulk copy's write. The cells are then defined, and their order is an `AsyncShadow`'s business."""
+        rows, index = self._write_rows(access)
+        self._check_order(access, stamps, rows.take(index, axis=0), "write", "write")
+        for earlier in self.visitors:
+            self._check_visitors(access, stamps, earlier, "write")
+        rows[index] = self.clocks.settled
 
     def write(self, access: Access, stamps: Array, values: Array, in_flight: bool = False) -> None:
         """Call before the data changes. Unordered stores of one value are harmless, and are let through."""
@@ -131,7 +144,7 @@ class Shadow:
         worst = racing[np.argmax(distance[racing])]
         other, at = int(others[worst]), int(position[worst])
         if other >= IN_FLIGHT:
-            message = f"{second} of shared memory while an asynchronous copy into it is in flight"
+            message = f"{second} of {self.region.space} memory while an asynchronous copy into it is in flight"
         else:
             relation = _RELATIONS[int(distance[worst])]
             message = f"{first} and {second} of {self.region.space} memory by {relation}, with nothing ordering them"

@@ -9,6 +9,13 @@ class Register(NamedTuple):
     bits: int  # 1 for a predicate
 
 
+class Fragment(NamedTuple):
+    """The registers of one operand of a wgmma."""
+
+    slots: tuple[int, ...]
+    accumulates: bool
+
+
 @dataclass(frozen=True)
 class Placed:
     """A variable, at its address in its state space."""

@@ -1,9 +1,10 @@
 """Which threads there are, and sets of them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,15 +14,19 @@ from gpukit.sizes import ceil_div
 from gpukit.targets import WARP
 
 LANES = np.arange(WARP, dtype=np.uint32)
+WARPGROUP = 4 * WARP
+_Index = TypeVar("_Index", int, Array)
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """A launch's shape. Threads are numbered through a batch of blocks, each padded to whole warps."""
+    """A launch's shape. Threads are numbered through a batch of blocks, each padded to whole warps.
+    Blocks are numbered a cluster at a time."""
 
     grid: Dim3
     block: Dim3
     dynamic_shared_bytes: int = 0
+    cluster: Dim3 = (1, 1, 1)
 
     @cached_property
     def warps(self) -> int:
@@ -31,14 +36,33 @@ class Geometry:
     def padded(self) -> int:
         return self.warps * WARP
 
+    @cached_property
+    def ranks(self) -> int:
+        return math.prod(self.cluster)
+
+    @cached_property
+    def cluster_warps(self) -> int:
+        return self.ranks * self.warps
+
+    @cached_property
+    def clusters(self) -> Dim3:
+        x, y, z = (blocks // each for blocks, each in zip(self.grid, self.cluster, strict=True))
+        return x, y, z
+
+    def block_index(self, block: _Index, axis: int) -> _Index | int:
+        first = _coordinate(block // self.ranks, self.clusters, axis) * self.cluster[axis]
+        return first + _coordinate(block, self.cluster, axis)
+
     def coordinates(self, first_block: int, thread: int) -> tuple[Dim3, Dim3]:
         """The block and thread indices of a batch's thread."""
         block, thread = divmod(thread, self.padded)
-        return _unflatten(first_block + block, self.grid), _unflatten(thread, self.block)
+        x, y, z = (self.block_index(first_block + block, axis) for axis in range(3))
+        i, j, k = (_coordinate(thread, self.block, axis) for axis in range(3))
+        return (x, y, z), (i, j, k)
 
 
-def _unflatten(index: int, extents: Dim3) -> Dim3:
-    return index % extents[0], index // extents[0] % extents[1], index // (extents[0] * extents[1])
+def _coordinate(flat: _Index, extents: Dim3, axis: int) -> _Index | int:
+    return flat // math.prod(extents[:axis]) % extents[axis] if extents[axis] > 1 else 0
 
 
 def lane_bits(mask: Array) -> Array:
@@ -62,6 +86,11 @@ class Threads:
     @cached_property
     def bits(self) -> Array:
         return lane_bits(self.mask)
+
+    @cached_property
+    def warp_set(self) -> int:
+        """A bit for each warp that has one of them."""
+        return int.from_bytes(np.packbits(self.bits != 0, bitorder="little").tobytes(), "little")
 
     @cached_property
     def _nobody(self) -> "Threads":
@@ -88,19 +117,31 @@ class Threads:
         return full
 
 
+def distinct(threads: Threads, values: Array) -> Iterator[tuple[int, Threads]]:
+    """Each value that these threads have in a register, with those that have it."""
+    own = values if len(values) == 1 else threads.pick(values)
+    if len(own) == 1 or (own == own[0]).all():
+        yield int(own[0]), threads
+    else:
+        yield from ((value, threads.where(values == value)) for value in np.unique(own).tolist())
+
+
 # A special register's value from the geometry, and each thread's block number and number in its block.
 Special = Callable[[Geometry, Array, Array], Array | int]
 
 
 def _along(axis: int, name: str) -> dict[str, Special]:
-    def coordinate(flat: Array, extents: Dim3) -> Array | int:
-        return flat // math.prod(extents[:axis]) % extents[axis] if extents[axis] > 1 else 0
-
     return {
-        f"%tid.{name}": lambda geometry, block, thread: coordinate(thread, geometry.block),
-        f"%ctaid.{name}": lambda geometry, block, thread: coordinate(block, geometry.grid),
+        f"%tid.{name}": lambda geometry, block, thread: _coordinate(thread, geometry.block, axis),
+        f"%ctaid.{name}": lambda geometry, block, thread: geometry.block_index(block, axis),
         f"%ntid.{name}": lambda geometry, block, thread: geometry.block[axis],
         f"%nctaid.{name}": lambda geometry, block, thread: geometry.grid[axis],
+        f"%clusterid.{name}": lambda geometry, block, thread: (
+            geometry.block_index(block, axis) // geometry.cluster[axis]
+        ),
+        f"%nclusterid.{name}": lambda geometry, block, thread: geometry.clusters[axis],
+        f"%cluster_ctaid.{name}": lambda geometry, block, thread: _coordinate(block, geometry.cluster, axis),
+        f"%cluster_nctaid.{name}": lambda geometry, block, thread: geometry.cluster[axis],
     }
 
 
@@ -108,6 +149,8 @@ SPECIAL_REGISTERS: dict[str, Special] = {
     **_along(0, "x"),
     **_along(1, "y"),
     **_along(2, "z"),
+    "%cluster_ctarank": lambda geometry, block, thread: block % geometry.ranks if geometry.ranks > 1 else 0,
+    "%cluster_nctarank": lambda geometry, block, thread: geometry.ranks,
     "%laneid": lambda geometry, block, thread: thread % WARP,
     "%warpid": lambda geometry, block, thread: thread // WARP,
     "%lanemask_eq": lambda geometry, block, thread: 1 << thread % WARP,

@@ -43,7 +43,7 @@ def run(case, *options):
     return result, json.loads(result.stdout)
 
 
-@cases("core", "mma")
+@cases("core", "mma", "hopper")
 def test_a_sound_kernel_passes(case):
     result, report = run(case)
     assert (result.exit_code, report["ok"], report["findings"], result.stderr) == (0, True, [], "")
@@ -55,16 +55,6 @@ def test_a_bug_gives_its_finding_and_no_other(case):
     result, report = run(case)
     assert (result.exit_code, report["ok"]) == (1, False)
     assert [finding["kind"] for finding in report["findings"]] == [(case / "finding.txt").read_text().strip()]
-
-
-@cases("hopper")
-def test_hopper_kernels_are_refused_by_name(case):
-    result, _ = run(case)
-    found = re.fullmatch(
-        r"error: (.+):(\d+): (?:(tensor_map) arguments .*|.* support instruction '(.+)')\n", result.stderr
-    )
-    assert result.exit_code == 2 and found
-    assert (found[3] or found[4]) in Path(found[1]).read_text().splitlines()[int(found[2]) - 1]
 
 
 def damaged(text, generator):

@@ -117,11 +117,11 @@ def assert_refused(error, statement, cause, before=""):
         "add.quickly.u32",
         "add",
         "vabsdiff4.u32.u32.u32",
-        "wgmma.fence.sync.aligned",
-        "cp.async.bulk.commit_group",
+        "wgmma.mma_async.sp.sync.aligned.m64n8k32.f32.f16.f16",
+        "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.u32",
         "cvt.rn.satfinite.e4m3x2.f32",
         "mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32",
-        "ld.shared::cluster.u32",
+        "tcgen05.fence::after_thread_sync",
     ],
 )
 def test_an_unknown_instruction_is_refused_by_name_and_line_even_if_it_never_runs(opcode):

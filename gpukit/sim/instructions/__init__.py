@@ -4,6 +4,8 @@ from gpukit.sim.instructions import (
     async_copy,
     atomics,
     barriers,
+    bulk_copy,
+    clusters,
     comparison,
     control,
     conversion,
@@ -14,10 +16,12 @@ from gpukit.sim.instructions import (
     matrix,
     mbarriers,
     moves,
+    register_pool,
     warp,
+    warpgroup,
 )
 
 FAMILIES = (
     *(integer, logic, floating, comparison, conversion, moves, load_store, atomics),
-    *(async_copy, matrix, warp, control, barriers, mbarriers),
+    *(async_copy, bulk_copy, matrix, warpgroup, warp, control, barriers, mbarriers, clusters, register_pool),
 )

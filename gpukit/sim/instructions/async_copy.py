@@ -28,8 +28,10 @@ class _Copy:
     groups: Array  # for each thread, how many groups it had committed before
 
     def part(self, chosen: Array) -> "_Copy":
-        access = replace(self.access, threads=self.access.threads[chosen], offsets=self.access.offsets[chosen])
-        return _Copy(self.pc, access, self.values[chosen], self.groups[chosen])
+        return _Copy(self.pc, self.access.part(chosen), self.values[chosen], self.groups[chosen])
+
+    def land(self, batch: "Batch") -> None:
+        batch.memory.land(self.access, self.values, batch.clocks.stamps(self.pc, self.access.threads, False))
 
 
 class _InFlight:
@@ -50,10 +52,9 @@ class _InFlight:
             whole = len(copy.groups) == len(complete)
             lands = copy.groups < (complete if whole else complete[copy.access.threads])
             if lands.all():
-                self.batch.memory.land(copy.access, copy.values, copy.pc)
+                copy.land(self.batch)
             elif lands.any():
-                landed = copy.part(lands)
-                self.batch.memory.land(landed.access, landed.values, copy.pc)
+                copy.part(lands).land(self.batch)
                 self.copies.append(copy.part(~lands))
             else:
                 self.copies.append(copy)
@@ -65,7 +66,7 @@ class _InFlight:
             message = "an asynchronous copy is still in flight when its block exits"
             where = access.region.name, access.offset_of(0)
             self.batch.context.report.add("race", message, [witness], len(access.threads), *where)
-            self.batch.memory.land(access, copy.values, copy.pc)
+            copy.land(self.batch)
 
 
 def _source_size(ins: Decoder, operands: tuple[ir.Operand, ...], size: int) -> Reader:

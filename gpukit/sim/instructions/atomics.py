@@ -29,7 +29,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "exch": lambda old, new: new,
     "cas": lambda old, expected, new: np.where(old == expected, new, old),
 }
-_COMMON = f"global shared shared::cta relaxed acquire release acq_rel {SCOPES} L2::cache_hint"
+_COMMON = f"global shared shared::cta shared::cluster relaxed acquire release acq_rel {SCOPES} L2::cache_hint"
 
 
 def _flushing_add(old: Array, value: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpukit.dtypes import Array
 from gpukit.sim.decode import Decoder, Reader, Step, Writer, form
-from gpukit.sim.threads import Threads, lane_bits
+from gpukit.sim.threads import Threads, distinct, lane_bits
 from gpukit.targets import WARP
 
 if TYPE_CHECKING:
@@ -36,19 +36,32 @@ class _Barrier:
         self.votes = np.zeros(batch.size, bool)
         self.warps = np.zeros((batch.blocks, batch.geometry.warps), np.int32)  # arrivals in this phase
         self.expected = np.zeros(batch.blocks, np.int64)  # warps; 0 for the whole block
-        self.clock = np.zeros((batch.blocks, batch.geometry.warps + 1), np.int64)
+        self.clock = np.zeros((batch.blocks, batch.clocks.width), np.int64)
+        self.pc = 0  # of the last arrival
         self.results: dict[int, tuple[Writer, Callable[[Array, Array], Array]]] = {}  # of bar.red, by pc
         batch.scheduler.on_stall.append(self.settle)
 
     def arrive(self, threads: Threads, thread_count: Array, sleeps: bool) -> None:
+        blocks, counts = threads.index // self.batch.geometry.padded, threads.pick(thread_count)
+        if (thread_count % WARP).any() and len(wrong := threads.index[counts % WARP != 0]):
+            self.batch.fault("trap", f"a barrier's thread count must be a multiple of {WARP}", "wait", wrong)
+        before = np.where(self.warps.any(axis=1), self.expected, 0)
         self.lanes |= threads.mask
-        self.expected[threads.index // self.batch.geometry.padded] = threads.pick(thread_count) // WARP
+        self.pc = self.batch.pc
+        self.expected[blocks] = counts // WARP
+        if (differs := (before != self.expected) & (before > 0) & (self.expected > 0)).any():
+            self._report("warps meet at one barrier with different thread counts", differs)
         if sleeps:
             self.sleepers |= threads.mask
             self.batch.scheduler.wait(threads.mask)
         else:
             self.batch.scheduler.resume(self.batch.pc + 1, threads.mask)
         self.settle()
+
+    def _report(self, message: str, blocks: Array) -> None:
+        batch = self.batch
+        thread = int(np.argmax((self.warps > 0) & blocks[:, None])) * WARP
+        batch.context.report.add("race", message, [batch.witness("arrive", thread, self.pc)], int(blocks.sum()))
 
     def settle(self) -> None:
         batch, scheduler, clocks = self.batch, self.batch.scheduler, self.batch.clocks
@@ -63,6 +76,10 @@ class _Barrier:
         done = (arrivals > 0) & np.where(self.expected > 0, arrivals >= self.expected, everyone)
         if not done.any():
             return
+        if (crowded := (self.expected > 0) & (arrivals > self.expected)).any():
+            self._report(
+                "more threads come to a barrier than its count, so which of them meet is left to chance", crowded
+            )
         released = (self.warps > 0) & done[:, None]
         woken = self.sleepers & released.ravel().repeat(WARP)
         asleep = (lane_bits(woken) != 0).reshape(released.shape)
@@ -105,15 +122,14 @@ def block_barrier(ins: Decoder) -> Step:
         numbers, barriers = read_number(batch.registers), batch.state(_barriers)
         if plain and len(numbers) == 1 and _whole_blocks(batch, threads):
             return
-        for number in np.unique(threads.pick(numbers)).tolist():
+        for number, users in distinct(threads, numbers):
             if number >= _BARRIERS:
-                users = threads.where(numbers == number)
                 batch.fault("out-of-bounds", f"barrier {number} of {_BARRIERS}", "wait", users.index)
             barrier = barriers.get(number) or barriers.setdefault(number, _Barrier(batch))
             if mode == "red":
                 np.copyto(barrier.votes, read_vote(batch.registers), where=threads.mask)
                 barrier.results[batch.pc] = result
-            barrier.arrive(threads.where(numbers == number), read_count(batch.registers), mode != "arrive")
+            barrier.arrive(users, read_count(batch.registers), mode != "arrive")
 
     return step
 

@@ -3,10 +3,13 @@
 Cache hints are accepted and change nothing.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gpukit.dtypes import Array
+from gpukit.ptx import ir
 from gpukit.sim.decode import NUMPY, RAW, Decoder, Step, form
 from gpukit.sim.regions import ITEMS
 from gpukit.sim.threads import Threads
@@ -21,7 +24,8 @@ _EVICTION = (
     "L1::evict_normal L1::evict_unchanged L1::evict_first L1::evict_last L1::no_allocate "
     "L2::evict_normal L2::evict_first L2::evict_last"
 )
-_COMMON = f"global shared shared::cta local param param::func v2 v4 v8 weak volatile relaxed {SCOPES} {_EVICTION}"
+_SPACES = "global shared shared::cta shared::cluster local param param::func"
+_COMMON = f"{_SPACES} v2 v4 v8 weak volatile relaxed {SCOPES} {_EVICTION}"
 _STRONG = ("volatile", "relaxed", "acquire", "release")
 
 
@@ -57,35 +61,51 @@ def load(ins: Decoder) -> Step:
     return step
 
 
-@form("st", _TYPES, f"{_COMMON} release wb cg cs wt L2::cache_hint")
-def store(ins: Decoder) -> Step:
-    place, source = ins.operands(2, 3)[:2]
+def stored_items(ins: Decoder, source: ir.Operand) -> Callable[["Batch", Threads], Array]:
+    """Reads a value or a vector as one item for each thread."""
     length, raw = vector_length(ins), RAW[ins.bits]
-    space, address = ins.address(place, ins.space())
     readers = [ins.source(operand, ins.type) for operand in ins.items(source, length)]
-    size, strong, releases = length * raw.itemsize, any(map(ins.has, _STRONG)), ins.has("release")
-    ins.stores = space, size
 
-    def step(batch: "Batch", threads: Threads) -> None:
+    def read_items(batch: "Batch", threads: Threads) -> Array:
         values = np.empty((threads.count, length), raw)
         for column, read in enumerate(readers):
             values[:, column] = threads.pick(read(batch.registers)).view(raw)
+        return values.view(ITEMS[length * raw.itemsize]).ravel()
+
+    return read_items
+
+
+@form("st", _TYPES, f"{_COMMON} release wb cg cs wt L2::cache_hint")
+def store(ins: Decoder) -> Step:
+    place, source = ins.operands(2, 3)[:2]
+    (space, address), read_items = ins.address(place, ins.space()), stored_items(ins, source)
+    strong, releases = any(map(ins.has, _STRONG)), ins.has("release")
+    ins.stores = space, vector_length(ins) * ins.bits // 8
+
+    def step(batch: "Batch", threads: Threads) -> None:
         if releases:
             fence_writes(ins, batch, threads)
         addresses = threads.pick(address(batch.registers))
-        batch.memory.store(batch, space, addresses, values.view(ITEMS[size]).ravel(), threads.index, strong)
+        batch.memory.store(batch, space, addresses, read_items(batch, threads), threads.index, strong)
 
     return step
 
 
 @form("membar", "", "cta gl sys")
-@form("fence", "", f"sc acq_rel acquire release {SCOPES}")
+@form("fence", "", f"sc acq_rel acquire release {SCOPES} sync_restrict::shared::cta sync_restrict::shared::cluster")
 def fence(ins: Decoder) -> Step:
     ins.operands(0)
-    return lambda batch, threads: None if ins.has("acquire") else fence_writes(ins, batch, threads)
+
+    def step(batch: "Batch", threads: Threads) -> None:
+        if not ins.has("release"):
+            batch.clocks.fence_reads(batch.warps_of(threads))
+        if not ins.has("acquire"):
+            fence_writes(ins, batch, threads)
+
+    return step
 
 
-@form("prefetch prefetchu", "", f"global local L1 L2 {_EVICTION}")
+@form("prefetch prefetchu", "", f"global local const param tensormap L1 L2 {_EVICTION}")
 def prefetch(ins: Decoder) -> Step:
     ins.address(ins.operands(1)[0], ins.space())
     return lambda batch, threads: None

@@ -65,11 +65,11 @@ class _Fragments:
                 quads[:, at % down, :, at // down] = (
                     np.ascontiguousarray(self.batch.full(register)).view(quad).reshape(-1, 8)
                 )
-            self.known[key] = registers, _elements(quads.reshape(len(quads), rows, -1), type_name)
+            self.known[key] = registers, elements(quads.reshape(len(quads), rows, -1), type_name)
         return self.known[key][1]
 
 
-def _elements(words: Array, type_name: str) -> Array:
+def elements(words: Array, type_name: str) -> Array:
     if type_name == "tf32":
         return (words.view(np.uint32) & 0xFFFF_E000).view(np.float32)
     values = words.view(NUMPY[type_name])

@@ -11,13 +11,14 @@ import numpy as np
 from gpukit.dtypes import Array
 from gpukit.ptx import ir
 from gpukit.sim.decode import RAW, Decoder, Step, form
+from gpukit.sim.peers import split
 from gpukit.sim.regions import GENERIC_WINDOWS, WINDOW_BYTES
 from gpukit.sim.threads import Threads
 
 if TYPE_CHECKING:
     from gpukit.sim.batch import Batch
 
-_SPACES = "global shared shared::cta local const param param::entry"
+_SPACES = "global shared shared::cta shared::cluster local const param param::entry"
 _TIMERS = ("%clock", "%clock64", "%globaltimer", "%globaltimer_lo")
 
 
@@ -52,7 +53,7 @@ def move(ins: Decoder) -> Step:
 
 @form("cvta", "u64", f"to {_SPACES}")
 def convert_address(ins: Decoder) -> Step:
-    window = GENERIC_WINDOWS.get(ins.space(), 0)
+    window = GENERIC_WINDOWS.get(ins.space().partition("::")[0], 0)
     shift = np.uint64((-window if ins.has("to") else window) % 2**64)
     return ins.uniform(lambda address: address + shift if window else address, 1)
 
@@ -61,9 +62,13 @@ def convert_address(ins: Decoder) -> Step:
 def is_in_space(ins: Decoder) -> Step:
     space = ins.space()
 
-    def inside(address: Array) -> Array:
+    def inside(address: Array, own: Array) -> Array:
         if space == "global":
             return address < min(GENERIC_WINDOWS.values())
-        return address - GENERIC_WINDOWS.get(space, 0) < WINDOW_BYTES
+        within: Array = address - GENERIC_WINDOWS.get(space.partition("::")[0], 0) < WINDOW_BYTES
+        rank = split(address.astype(np.int64), "generic")[0]
+        return within & ((rank < 0) | (rank == own)) if space == "shared" else within
 
-    return ins.compute(inside, "pred", ["u64"])
+    target, source = ins.operands(2)
+    read, read_own, write = ins.source(source, "u64"), ins.source("%cluster_ctarank", "u32"), ins.dest(target, "pred")
+    return lambda batch, threads: write(held := batch.registers, inside(read(held), read_own(held)), threads)

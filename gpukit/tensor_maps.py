@@ -1,0 +1,57 @@
+"""A tensor map tells the tensor memory accelerator (TMA) how to copy one box of a strided tensor at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gpukit.dtypes import DType
+from gpukit.targets import VECTOR_BYTES
+
+MAP_BYTES = 128
+MAP_ALIGN = 64
+MAX_RANK = 5
+MAX_BOX = 256
+SWIZZLES = (0, 32, 64, 128)  # in the order of the driver's enumeration
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """The argument for a by-value CUtensorMap in tiled mode. Elements outside `shape` load as zero and are not stored.
+
+    Axes are outermost first, the reverse of a PTX instruction's coordinates. The origin is the buffer's element 0.
+    """
+
+    buffer: str
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    box: tuple[int, ...]
+    swizzle: int = 0  # bytes
+
+
+def refusal(tensor_map: TensorMap) -> str | None:
+    """Why cuTensorMapEncodeTiled would refuse it. The address must also be a multiple of 16, which a launch checks."""
+    return next(_refusals(tensor_map), None)
+
+
+def _refusals(tensor_map: TensorMap) -> Iterator[str]:
+    shape, strides, box, swizzle = tensor_map.shape, tensor_map.strides, tensor_map.box, tensor_map.swizzle
+    size = tensor_map.dtype.size
+    if not 1 <= len(shape) <= MAX_RANK:
+        yield f"it takes 1 to {MAX_RANK} axes, not {len(shape)}"
+    if not len(shape) == len(strides) == len(box):
+        yield f"its shape, strides and box have {len(shape)}, {len(strides)} and {len(box)} axes"
+    if swizzle not in SWIZZLES:
+        yield f"its swizzle is 0, 32, 64 or 128 bytes, not {swizzle}"
+    if not all(1 <= extent <= 2**32 for extent in shape):
+        yield f"its extents run from 1 to 2^32, and the shape is {list(shape)}"
+    if strides[-1] != 1:
+        yield f"its last axis must have stride 1, not {strides[-1]}"
+    for stride in strides[:-1]:
+        if stride * size % VECTOR_BYTES or not 0 <= stride * size < 2**40:
+            yield f"its outer strides are multiples of {VECTOR_BYTES} bytes from 0 to under 2^40, not {stride * size}"
+    if not all(1 <= side <= MAX_BOX for side in box):
+        yield f"the sides of its box run from 1 to {MAX_BOX}, and the box is {list(box)}"
+    if (row := box[-1] * size) % VECTOR_BYTES:
+        yield f"a row of its box must be a multiple of {VECTOR_BYTES} bytes, not {row}"
+    if row > swizzle > 0:
+        yield f"a row of its box has {row} bytes, more than its swizzle of {swizzle}"
