@@ -125,10 +125,10 @@ CROWDED = [
     case("softmax", out_dtype="f16", cols=8, causal=True, mask="random"),
     *(case("softmax", cols=cols, causal=True, mask="random") for cols in (16383, 32768, 200_001)),
     case("attention", head_dim=8, causal=True),
-    case("attention", head_dim=96, causal=True),
-    case("attention", head_dim=128, **LIMITS),
+    *(case("attention", head_dim=dim, causal=True) for dim in (96, 128)),
+    case("attention", head_dim=112, **LIMITS),
     case("attention", head_dim=48, seq_kv=255, mask="random", scale=-1.0, **LIMITS),
-    case("attention", head_dim=256, seq=16, seq_kv=255, mask="random", **LIMITS),
+    case("attention", head_dim=248, seq=16, seq_kv=255, mask="random", **LIMITS),
 ]
 
 EDGES = (1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 96, 127, 128, 129, 255, 256, 257)

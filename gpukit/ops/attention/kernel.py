@@ -65,7 +65,7 @@ class _Work:
     def __init__(self, k: Kernel, spec: AttentionSpec) -> None:
         self.k, self.spec = k, spec
         q, keys, values = (k.input(name, spec.dtype, "[batch, head, row, dim]", WIDTH) for name in "qkv")
-        o = k.output("o", spec.dtype, "shaped as q", WIDTH)
+        self.o = k.output("o", spec.dtype, "shaped as q", WIDTH)
         batches, self.seq, seq_kv = (k.parameter(name, I32) for name in ("batch", "seq", "seq_kv"))
         self.scale = k.parameter("scale", F32, "above 0" if spec.positive_scale else "")
         heads, group = Divisor(k, "heads", "query heads"), Divisor(k, "group", "query heads per key head")
@@ -81,7 +81,7 @@ class _Work:
         self.batch, self.head = heads.divide(flat_head)
         k.exit(self.batch >= batches)
         kv_head, self.first_query = group.divide(self.head)[0], tile * spec.tiles.queries
-        self.q, self.o = (self.rows(n, p, self.head).below(self.first_query) for n, p in (("q", q), ("o", o)))
+        self.q = self.rows("q", q, self.head).below(self.first_query)
         self.keys, self.values = self.rows("k", keys, kv_head), self.rows("v", values, kv_head)
 
         length = seq_kv
@@ -114,7 +114,9 @@ def fused(spec: AttentionSpec) -> Built:
     tiles, depth = spec.tiles, round_up(spec.dim, MMA_K)  # the padding is zeros
     doc = f"o = softmax(scale * q k^T) v for head dim {spec.dim}, in tiles of {tiles.queries} x {tiles.keys}."
     grid = f"{'ceil(batch * heads / section) * section' if spec.limits.causal else 'batch * heads'} * tiles"
-    k = Kernel("attention", spec.target, tiles.warps * WARP, doc, grid)
+    # Unasked, ptxas spills to fit a small kernel in 128 registers. This is O, Q, the scores and room to work.
+    registers = tiles.warp_rows * (depth * 3 // 2 + tiles.keys) // WARP + (96 if spec.mask else 64)
+    k = Kernel("attention", spec.target, tiles.warps * WARP, doc, grid, registers if registers <= 192 else 0)
     work = _Work(k, spec)
     q_tile, k_tiles, v_tiles = (
         SwizzledTile(k.shared(name, spec.dtype, rows * depth), WIDTH, depth // WIDTH)
@@ -187,9 +189,11 @@ def fused(spec: AttentionSpec) -> Built:
             slot = q_tile.at(work.warp_row + k.lane // QUAD, 0, 8 * number, pair) + Accumulator.first_column(k)
             write_scaled(slot, row[2 * pair :][:2], factor)
     k.warp_barrier()
-    write_warp_rows(k, q_tile, work.warp_row, work.o.below(work.warp_row), tiles.warp_rows, work.seq - first)
+    o = work.rows("o", work.o, work.head).below(first)  # only now, so that it holds no registers in the loop
+    write_warp_rows(k, q_tile, work.warp_row, o, tiles.warp_rows, work.seq - first)
     if spec.lse:
-        lse = work.rows("lse", k.output("lse", F32, "[batch, head, row]"), work.head)
-        for query, log_sum in zip(work.queries, log_sums, strict=True):
-            lse.below(query).start.store(log_sum, (query < work.seq) & (k.lane % QUAD == 0))
+        lse = work.rows("lse", k.output("lse", F32, "[batch, head, row]"), work.head).below(first)
+        for number, log_sum in enumerate(log_sums):
+            row = Accumulator.row_of(k, number)
+            lse.below(row).start.store(log_sum, (row < work.seq - first) & (k.lane % QUAD == 0))
     return k.finish()

@@ -33,7 +33,8 @@ class AttentionConfig(Config):
 def configure_attention(layouts: Layouts, target: Target) -> AttentionConfig:
     target.require(80, "attention")
     *_, seq, dim = layouts["q"].shape
-    candidates = _SHORT if seq <= _SHORT[0].queries else _FLAT if dim > 128 or "mask" in layouts else _TALL + _FLAT
+    tall = () if dim > 128 or "mask" in layouts else _TALL[1:] if dim > 112 else _TALL  # or it would spill
+    candidates = _SHORT if seq <= _SHORT[0].queries else tall + _FLAT
     fitting = [tiles for tiles in candidates if tiles.shared_bytes(dim) <= target.block_shared_bytes]
 
     def resident_warps(tiles: Tiles) -> int:
