@@ -49,7 +49,7 @@ def load_matrices(row: Pointer, count: int = 4, transpose: bool = False) -> Vect
 
 def to_tf32(word: Value) -> Value:
     """The bits of an f32, rounded to the 11 significant ones that the tensor cores read."""
-    return instruction("cvt.rna.tf32.f32", U32, word)
+    return instruction(f"cvt.{'rn' if word.code.target.sm >= 90 else 'rna'}.tf32.f32", U32, word)
 
 
 def mma(a: Vector, b: Vector, total: Sequence[Var], overwrite: bool = False) -> None:

@@ -1,5 +1,6 @@
 """Reading operands and committing results, at a run-time position plus constant steps."""
 
+import operator
 from collections.abc import Hashable, Sequence
 
 from gpukit.dtypes import I64, UNSIGNED
@@ -10,6 +11,7 @@ from gpukit.ptx.values import Condition, Value, all_of, fma, maximum, minimum, s
 from gpukit.ptx.vectors import Vector
 from gpukit.sizes import is_power_of_two
 from gpukit.tiles.indexing import scaled
+from gpukit.tiles.rows import fold
 
 
 def _floor_divide(numerator: Value | int, divisor: int) -> Value | int:
@@ -34,8 +36,13 @@ class View:
         self.start = frame.pointer(operand)
         if operand.has_origin:
             self.start += frame.parameter(f"{operand.name}_origin", "the offset at which every axis is 0", I64)
-        for axis in filter(operand.axes.__contains__, self.coordinates):
-            self.start += scaled(self.coordinates[axis], frame.stride(operand, axis))
+        for place in places:  # each one's offset is summed apart, so that the views that share it share the work
+            own = [
+                at.to(I64) * frame.stride(operand, axis)
+                for axis, at in place.coordinates.items()
+                if axis in operand.axes
+            ]
+            self.start += fold(operator.add, own) if own else 0
         self._loaded: dict[Hashable, tuple[Vector, Condition]] = {}
         self._unpacked: dict[Vector, list[Value]] = {}
 

@@ -56,7 +56,7 @@ class Panel:
         self._takes_part = self._line < lines if frame.k.threads // lanes > lines else None
         down, across = range(0, lines, frame.k.threads // lanes), range(0, length, lanes * self.width)
         wide, self._deep = ((self._line, down), (self._column, across))[:: 1 if self.is_k_major else -1]
-        self._wide = list(zip(wide[1], frame.along(group, first + wide[0].to(frame.index), wide[1]), strict=True))
+        self._wide = list(zip(wide[1], frame.along(group, first, wide[0], wide[1]), strict=True))
 
     def stage(self, number: Value | int) -> SwizzledTile:
         return self._tile.shifted(number * (self.size * self.block.tile.depth))
@@ -82,7 +82,7 @@ class Panel:
         frame, tile, (own, distances) = self.block.frame, self.stage(stage), self._deep
         deeps = zip(
             distances,
-            frame.along("depth", position + own.to(frame.index), distances, self.block.part.stop),
+            frame.along("depth", position, own, distances, self.block.part.stop),
             strict=True,
         )
         held = []
@@ -166,7 +166,7 @@ class BlockTile:
         width = min(1 if y.has_tail else y.width, *(buffer.width for buffer in buffers))
         lanes = min(tile.columns // width, WARP)
         line, column, across = k.thread // lanes, k.thread % lanes * width, range(0, tile.columns, lanes * width)
-        columns = frame.along("columns", self.first_column + column.to(frame.index), across)
+        columns = frame.along("columns", self.first_column, column, across)
 
         for number, results in enumerate(rows):
             turn = [buffer.shifted(number % 2 * self.row_owners * tile.columns) for buffer in buffers]
@@ -177,7 +177,7 @@ class BlockTile:
             k.barrier()  # the two buffers take turns, so the one before last has been read too
             with k.when(line < self.row_owners if k.threads // lanes > self.row_owners else None):
                 for down in range(0, self.row_owners, k.threads // lanes):
-                    ((row, _),) = frame.along("rows", self.first_row + row_of(line + down, number).to(frame.index), [0])
+                    ((row, _),) = frame.along("rows", self.first_row, row_of(line + down, number), [0])
                     for distance, (place, steps) in zip(across, columns, strict=True):
                         parts = [
                             b.element(line, column, down, distance).load_vector(width).to(b.start.dtype) for b in turn

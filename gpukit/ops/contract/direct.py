@@ -50,8 +50,10 @@ def _across_lanes(frame: Frame, state: State, lanes: int) -> State:
     return state
 
 
-def _terms(frame: Frame, block: Block, first: Value, stop: Value) -> list[tuple[list[Place], list[tuple[Steps, int]]]]:
-    """One step's terms, in groups that are read together. Each has its distance from `first`."""
+def _terms(
+    frame: Frame, block: Block, first: Value, own: Value, stop: Value
+) -> list[tuple[list[Place], list[tuple[Steps, int]]]]:
+    """One step's terms, in groups that are read together. Each has its distance from `first + own`."""
     depth = frame.spec.depth
     if block.filter is not None:
         grid = itertools.product(*map(range, block.filter))
@@ -59,7 +61,7 @@ def _terms(frame: Frame, block: Block, first: Value, stop: Value) -> list[tuple[
     distances, fastest = range(0, block.step, block.lanes * block.run), depth[-1]
     return [
         ([place], [({fastest: steps.get(fastest, 0) + at}, distance + at) for at in range(block.run)])
-        for distance, (place, steps) in zip(distances, frame.along("depth", first, distances, stop), strict=True)
+        for distance, (place, steps) in zip(distances, frame.along("depth", first, own, distances, stop), strict=True)
     ]
 
 
@@ -68,8 +70,8 @@ def _add_step(
 ) -> Sequence[State]:
     spec = frame.spec
     cells = [{block.row: row, block.column: column} for row in range(block.rows) for column in range(block.columns)]
-    terms = []
-    for deep, group in _terms(frame, block, first, stop):
+    terms, own = [], (frame.k.thread % block.lanes * block.run).to(frame.index)
+    for deep, group in _terms(frame, block, first, own, stop):
         a, b = (View(frame, operand, places + deep, guarded) for operand in (spec.left, spec.right))
         terms += [(a, b, [{**cell, **steps} for cell in cells], distance) for steps, distance in group]
     together = len(terms) if block.filter is None or len(terms) <= _TERMS_IN_FLIGHT else block.filter[-1]
@@ -79,7 +81,7 @@ def _add_step(
                 view.request(steps)
         for a, b, reads, distance in terms[start : start + together]:
             states = [
-                frame.sums.add(state, a.element(steps), b.element(steps), first + distance)
+                frame.sums.add(state, a.element(steps), b.element(steps), first + own + distance)
                 for state, steps in zip(states, reads, strict=True)
             ]
     return states
@@ -90,7 +92,7 @@ def direct(spec: NestSpec, block: Block) -> Built:
     """A team seeds a block of accumulators, folds the terms into it straight from global memory, and commits it."""
     teams = THREADS // block.lanes
     how = f"{block.rows} x {block.columns} results to a team of {block.lanes}"
-    frame = Frame(spec, THREADS, how, f"ceil(teams / {teams})", registers=168 if block.filter else 128)
+    frame = Frame(spec, THREADS, how, f"ceil(teams / {teams})", registers=255 if block.filter else 128)
     k, lane = frame.k, (frame.k.thread % block.lanes).to(frame.index)
     team = k.block.to(frame.index) * teams + (k.thread // block.lanes).to(frame.index)
     last = frame.parameter("teams") - 1
@@ -103,13 +105,24 @@ def direct(spec: NestSpec, block: Block) -> Built:
     sums = [frame.seeded() for _ in range(block.rows * block.columns)]
 
     inside = all_of(*(View(frame, operand, places).is_inside(block.spans) for operand in (spec.left, spec.right)))
-    position = k.var(part.start)
-    unguarded_end = part.whole_steps_end(block.step, inside if inside is None else vote(inside, "all"))
-    for guarded, end in ((False, unguarded_end), (True, part.stop)):
+    inside = inside if inside is None else vote(inside, "all")
+
+    def add(first: Value, guarded: bool) -> None:
         k.phase("Terms at an edge, each read guarded" if guarded else "Terms whose reads are all inside")
-        with k.loop(position, end, block.step) as first:
-            assign_states(sums, _add_step(frame, block, places, sums, first + lane * block.run, part.stop, guarded))
-            position.set(first + block.step)
+        assign_states(sums, _add_step(frame, block, places, sums, first, part.stop, guarded))
+
+    if block.filter is None:
+        position = k.var(part.start)
+        for guarded, end in ((False, part.whole_steps_end(block.step, inside)), (True, part.stop)):
+            with k.loop(position, end, block.step) as first:
+                add(first, guarded)
+                position.set(first + block.step)
+    else:
+        with k.when(inside):
+            add(part.start, guarded=False)
+        if inside is not None:
+            with k.otherwise():
+                add(part.start, guarded=True)
 
     k.phase("Merge the lanes' sums, and commit")
     results = [frame.sums.finish(_across_lanes(frame, state, block.lanes)) for state in sums]

@@ -57,6 +57,7 @@ class NestSpec:
     addend: OperandSpec | None
     scaled: bool
     split: bool  # whether the results are those of one part of the depth
+    steps_stay_in_line: bool = False  # whether a step's length divides the depth's fastest axis
 
 
 @dataclass(frozen=True)
@@ -137,18 +138,18 @@ class Frame:
         return dict(reversed(coordinates.items()))
 
     def along(
-        self, group: str, flat: Value, distances: Sequence[int], stop: Value | None = None
+        self, group: str, first: Value, own: Value, distances: Sequence[int], stop: Value | None = None
     ) -> list[tuple[Place, Steps]]:
-        """Positions at constant distances from `flat`. Along a single axis, they share one Place."""
+        """Positions at constant distances from `first + own`, where only `own` differs between threads.
+        They share one Place if they cannot leave the fastest axis."""
         axes: Group = getattr(self.spec, group)
-        stop = self.total(group) if stop is None else stop
-
-        def place(position: Value) -> Place:
-            return Place(self.locate(axes, position), stop - position, group == "depth")
-
-        if len(axes) == 1:
-            return [(place(flat), {axes[0]: distance}) for distance in distances]
-        return [(place(flat + distance), {}) for distance in distances]
+        is_depth, own = group == "depth", own.to(self.index)
+        room = (self.total(group) if stop is None else stop) - first - own
+        if len(axes) == 1 or (is_depth and self.spec.steps_stay_in_line):
+            coordinates = self.locate(axes, first)
+            coordinates[axes[-1]] += own
+            return [(Place(coordinates, room, is_depth), {axes[-1]: distance}) for distance in distances]
+        return [(Place(self.locate(axes, first + own + far), room - far, is_depth), {}) for far in distances]
 
     def part_of_depth(self, number: Value) -> tuple[Value, Part]:
         """Takes the split from a flat index, and returns the rest too."""

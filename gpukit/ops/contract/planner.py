@@ -38,6 +38,7 @@ def plan_contraction(
     )
     require("indices" not in layouts or nest.count(nest.depth) < 2**31, "fewer than 2^31 terms, to number them")
     arguments: dict[str, Argument] = {"alpha": contraction.alpha or 0.0, "beta": contraction.beta, **(buffers or {})}
+    require(config.splits == 1 or config.block.filter is None, "an unrolled filter to be summed whole")
     if config.splits == 1:
         return _summing(contraction, nest, target, config, arguments)
 
@@ -76,7 +77,8 @@ def _summing(
         )
         widths = {block.column: block.columns} | dict.fromkeys(deep, block.run)
         spec = _spec(contraction, nest, target, config, widths, separate=block.column)
-        built, step = direct.direct(spec, block), block.step
+        step = block.step
+        built = direct.direct(_stepping(spec, nest, step), block)
         arguments = arguments | _arguments(nest, config, block.spans) | {"teams": tiles * config.splits}
         blocks = ceil_div(tiles * config.splits, direct.THREADS // block.lanes)
     else:
@@ -84,7 +86,8 @@ def _summing(
         require(config.variant != "mma" or bool(tensor_type(contraction, nest, target)), "types that tensor cores take")
         widths = dict.fromkeys(nest.rows[-1:] + nest.columns[-1:] + deep, VECTOR_BYTES)
         spec = _spec(contraction, nest, target, config, widths)
-        built, step = (tiled.tensor if config.variant == "mma" else tiled.tiled)(spec, tile), tile.depth
+        step = tile.depth
+        built = (tiled.tensor if config.variant == "mma" else tiled.tiled)(_stepping(spec, nest, step), tile)
         down, across = ceil_div(nest.count(nest.rows), tile.rows), ceil_div(nest.count(nest.columns), tile.columns)
         bands = ceil_div(down, _BAND)
         band = ceil_div(down, bands)
@@ -96,6 +99,10 @@ def _summing(
     arguments |= Divisor.arguments("split_tiles", tiles, index)
     arguments["split_depth"] = round_up(ceil_div(nest.count(nest.depth), config.splits), step)
     return Plan((built.launch(blocks, arguments),))
+
+
+def _stepping(spec: NestSpec, nest: Nest, step: int) -> NestSpec:
+    return replace(spec, steps_stay_in_line=len(nest.depth) > 1 and nest.extents[nest.depth[-1]] % step == 0)
 
 
 def _spec(

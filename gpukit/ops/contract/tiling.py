@@ -10,7 +10,7 @@ from gpukit.errors import UnsupportedError
 from gpukit.ops.contract.blocks import Tile
 from gpukit.ops.contract.contraction import Contraction
 from gpukit.ops.contract.direct import THREADS, Block
-from gpukit.ops.contract.nest import Nest, Strided
+from gpukit.ops.contract.nest import Group, Nest, Strided
 from gpukit.ops.contract.semirings import SUM_PROD
 from gpukit.ops.problem import Config
 from gpukit.sizes import ceil_div, next_power_of_two
@@ -32,13 +32,17 @@ _THREAD_TILES = (
 _WARP_TILES = (
     Tile(128, 256, 64, 3, 64, 64),
     Tile(128, 128, 32, 4, 64, 64),
+    Tile(128, 128, 64, 3, 64, 32),
     Tile(128, 64, 32, 4, 64, 32),
+    Tile(128, 64, 64, 3, 32, 32),
     Tile(64, 128, 32, 4, 32, 64),
     Tile(64, 64, 64, 3, 32, 32),
+    Tile(64, 64, 64, 3, 16, 32),
     Tile(128, 16, 64, 3, 32, 16),
     Tile(16, 128, 64, 3, 16, 32),
     Tile(32, 32, 64, 3, 16, 16),
 )
+_REGISTERS = 216  # of 255, leaving some for what the estimate misses
 _LARGEST_FILTER = 49
 _MOST_SPLITS = 8192
 
@@ -126,39 +130,62 @@ def _with_tile(config: ContractConfig, nest: Nest, tile: Tile, target: Target) -
 
 def _with_block(config: ContractConfig, nest: Nest, block: Block, target: Target) -> ContractConfig:
     threads, wanted = team_count(nest, block) * block.lanes, target.gpu.sms * 8 * THREADS
-    return replace(
-        config, block=block, splits=_splits(threads, wanted, nest.count(nest.depth), max(8 * block.step, 128))
-    )
+    splits = _splits(threads, wanted, nest.count(nest.depth), max(8 * block.step, 128))
+    return replace(config, block=block, splits=splits)
 
 
-def _is_aligned(nest: Nest, operand: Strided) -> bool:
-    return any(operand.widest(axis) * operand.dtype.size == VECTOR_BYTES for axis in nest.extents)
+def _vector(nest: Nest, operand: Strided, group: Group) -> tuple[int, bool]:
+    """How many elements a thread fetches at once, and whether they lie along the depth."""
+    along = min(group[-1:] + nest.depth[-1:], key=operand.distance, default="")
+    return math.gcd(operand.widest(along), nest.extents.get(along, 1)), along in nest.depth
 
 
-def _tiles(contraction: Contraction, nest: Nest, target: Target, variant: str) -> Iterator[Tile]:
+def _fetch_registers(nest: Nest, tile: Tile, threads: int, stored: DType, copies: bool) -> int:
+    """About how many a thread needs for its addresses, and for what does not go straight to shared memory."""
+    registers = 0
+    for name, group, size in ((nest.left, nest.rows, tile.rows), (nest.right, nest.columns, tile.columns)):
+        operand = nest.operands[name]
+        width, is_k_major = _vector(nest, operand, group)
+        width = min(width, VECTOR_BYTES // stored.size)
+        pieces, piece_bytes = ceil_div(size * tile.depth, width * threads), width * operand.dtype.size
+        if not (copies and operand.dtype is stored and piece_bytes >= 4):
+            registers += pieces * (1 + ceil_div(piece_bytes, 4))
+        scattered = len(group) > 1 or len(nest.depth) > 1
+        registers += pieces * (2 + len(operand.gathers) if scattered and is_k_major else 2 if scattered else 1)
+    return registers
+
+
+def _tiles(contraction: Contraction, nest: Nest, target: Target, variant: str) -> list[Tile]:
     """Those that fit the registers and the shared memory, each at a depth that reads whole sectors."""
-    operands = [nest.operands[name] for name in (nest.left, nest.right)]
-    aligned, smallest = all(_is_aligned(nest, operand) for operand in operands), min(o.dtype.size for o in operands)
+    left, right, working = nest.operands[nest.left], nest.operands[nest.right], contraction.working
+    pieces = [
+        _vector(nest, left, nest.rows)[0] * left.dtype.size,
+        _vector(nest, right, nest.columns)[0] * right.dtype.size,
+    ]
+    aligned, smallest = min(pieces) == VECTOR_BYTES, min(left.dtype.size, right.dtype.size)
     if variant == "mma":
-        stored, most_cells = operands[0].dtype, 64 * 64 if aligned else 64 * 32
-        tiles = [replace(tile, depth=(tile.depth if aligned else 64) * 2 // stored.size) for tile in _WARP_TILES]
-        if not aligned or target.sm < 80:  # registers hold the next step's part
-            tiles = [tile for tile in tiles if tile.depth * (tile.rows + tile.columns) <= 64 * 192]
+        stored, lanes = left.dtype, WARP
+        tiles = [replace(tile, depth=tile.depth * 2 // stored.size if aligned else 32) for tile in _WARP_TILES]
     else:
-        pairs = "indices" in nest.operands or contraction.semiring.plus is None
-        stored = contraction.working
-        most_cells = 64 // (stored.size // 4) // (2 if pairs else 1) // (2 if contraction.semiring.plus is None else 1)
-        depth = max(16 if aligned else 32, SECTOR_BYTES // smallest)
-        depth = depth // 2 if stored.size == smallest == 8 else depth
+        stored, lanes = working, 1
+        depth = max(16 if aligned else 32, SECTOR_BYTES // smallest) // (2 if smallest == 8 else 1)
         tiles = [replace(tile, depth=depth) for tile in _THREAD_TILES]
+    # A sum's registers. The logarithm's pair also needs room for its exponentials.
+    per_cell = working.size // 4 * (4 if contraction.semiring.plus is None else 1) + ("indices" in nest.operands)
+    copies = target.sm >= 80 and contraction.semiring is SUM_PROD
+
+    def registers(tile: Tile) -> int:
+        cells, sides = tile.own_rows * tile.own_columns, tile.own_rows + tile.own_columns
+        own = cells // WARP + sides // 2 if variant == "mma" else cells * per_cell + 6 * sides
+        return own + _fetch_registers(nest, tile, math.prod(tile.owners) * lanes, stored, copies)
+
+    fitting = []
     for tile in tiles:
-        fitting = [
-            n
-            for n in range(2, tile.stages + 1)
-            if replace(tile, stages=n).ring_bytes(stored) <= target.block_shared_bytes
-        ]
-        if fitting and tile.own_rows * tile.own_columns <= max(most_cells, 16):
-            yield replace(tile, stages=fitting[-1 if target.sm >= 80 else 0])
+        most = target.block_shared_bytes // replace(tile, stages=1).ring_bytes(stored)
+        if most >= 2:
+            fitting.append(replace(tile, stages=min(most, tile.stages if target.sm >= 80 else 2)))
+    budget = max(_REGISTERS, min(map(registers, fitting)))
+    return [tile for tile in fitting if registers(tile) <= budget]
 
 
 def _block(contraction: Contraction, nest: Nest) -> Block:
