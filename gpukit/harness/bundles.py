@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from gpukit.dtypes import BF16, U8, Array, dtype_of
+from gpukit.dtypes import BF16, U8, Array
 from gpukit.errors import InputError
 from gpukit.harness.expected import Expected
 from gpukit.harness.files import read_text, staged, write_array, write_text
@@ -70,7 +70,7 @@ class _Bundle:
         return name
 
     def array(self, stem: str, suffix: str, array: Array) -> str:
-        stored = array.view(np.uint16) if dtype_of(array) is BF16 else array
+        stored = array.view(np.uint16) if array.dtype.name == BF16.numpy_name else array
         return self.add(stem, suffix, functools.partial(write_array, array=stored))
 
     def buffer(self, name: str, buffer: Buffer, expected: Expected | None) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from gpukit.errors import InputError
 from gpukit.findings import Finding
 from gpukit.plan import Dim3, Entry
 from gpukit.sim.batch import Batch, Context
+from gpukit.sim.boxes import decode
 from gpukit.sim.clocks import Clocks
 from gpukit.sim.counters import Counters
 from gpukit.sim.instructions.register_pool import registers_at_entry
@@ -21,6 +22,7 @@ from gpukit.sim.scheduler import Order
 from gpukit.sim.threads import WARPGROUP, Geometry
 from gpukit.sizes import round_up
 from gpukit.targets import SM_REGISTERS, TARGETS
+from gpukit.tensor_maps import MAP_ALIGN, MAP_BYTES
 
 DEFAULT_MAX_STEPS = 1_000_000
 MAX_CLUSTER = 8  # blocks; more needs an attribute that is not portable
@@ -103,6 +105,9 @@ def _check_launch(program: Program, geometry: Geometry, arguments: Sequence[byte
     function = program.function
     if [len(argument) for argument in arguments] != [parameter.size for parameter in function.parameters]:
         raise InputError(f"the arguments do not match the parameters of kernel {function.name}")
+    for argument, parameter in zip(arguments, function.parameters, strict=True):
+        if len(argument) == MAP_BYTES and decode(argument) and (parameter.align or 1) % MAP_ALIGN:
+            raise InputError(f"kernel {function.name} must declare its tensor map {parameter.name} .align {MAP_ALIGN}")
     if (required := function.directives.get("reqntid")) and (*required, 1, 1)[:3] != tuple(geometry.block):
         raise InputError(f"kernel {function.name} needs block {[*required, 1, 1][:3]}, not {list(geometry.block)}")
     if (most := function.directives.get("maxntid")) and math.prod(geometry.block) > math.prod(most):

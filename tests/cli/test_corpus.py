@@ -43,7 +43,7 @@ def run(case, *options):
     return result, json.loads(result.stdout)
 
 
-@cases("core", "mma", "hopper")
+@cases("core", "mma", "hopper", "cluster")
 def test_a_sound_kernel_passes(case):
     result, report = run(case)
     assert (result.exit_code, report["ok"], report["findings"], result.stderr) == (0, True, [], "")
@@ -67,7 +67,7 @@ def damaged(text, generator):
     return text[:start] + replacement + text[end:]
 
 
-@cases("core", "bug", "mma-f16")
+@cases("core", "bug", "mma-f16", "hopper-tma-f16", "cluster")
 @pytest.mark.parametrize("name", ["kernel.ptx", "launch.yaml"])
 def test_damage_gets_its_file_line_and_cause(tmp_path, monkeypatch, case, name):
     monkeypatch.chdir(shutil.copytree(case, tmp_path / "case"))

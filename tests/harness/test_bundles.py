@@ -11,6 +11,7 @@ from gpukit.harness.launch_files import read_launch_file
 from gpukit.plan import AddressOf, Buffer, Entry, Launch, Parameter, Plan
 from gpukit.ptx.builder import Kernel
 from gpukit.sizes import Size
+from gpukit.tensor_maps import TensorMap
 from gpukit.targets import DEFAULT_TARGET
 
 GRID = np.arange(48, dtype=np.float32).reshape(6, 8)
@@ -93,6 +94,14 @@ def test_arguments_keep_their_bits(tmp_path, declared, parameter, value):
     [read] = read_launch_file(write_bundle(tmp_path, Plan((launch,)), {}, {})).plan.launches
     assert read.packed_arguments({}) == launch.packed_arguments({})
     assert (read.grid, read.block, read.shared_bytes) == (launch.grid, launch.block, 128)
+
+
+def test_a_tensor_map_keeps_its_own_view_of_the_buffer(tmp_path):
+    ptx = ".version 8.0\n.target sm_90\n.entry k(.param .align 64 .b8 p[128]) { ret; }"
+    tensor_map = TensorMap("x", U8, (Size(2, "n", {}), 3, 20), (32, 64, 1), (1, 2, 32), 32)
+    launch = Launch(Entry("k", ptx, (Parameter("p", U8, count=128),)), (1, 1, 1), (1, 1, 1), (tensor_map,))
+    bundle = write_bundle(tmp_path, Plan((launch,)), {"x": Buffer(np.zeros(48, "f4"))}, {})
+    assert read_launch_file(bundle).plan.launches[0].arguments == (tensor_map,)
 
 
 def test_a_bundle_replaces_an_earlier_one_and_nothing_else(tmp_path):

@@ -4,10 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpukit.dtypes import BF16
-from gpukit.errors import InputError, MissingError, TooLargeError, UnsupportedError
+from gpukit.dtypes import BF16, F16, U8
+from gpukit.errors import InputError, MissingError, TooLargeError
 from gpukit.harness.launch_files import read_launch_file
 from gpukit.harness.mangling import plain_name
+from gpukit.tensor_maps import TensorMap
 
 HEAD = "ptx: k.ptx\ngrid: 1\nblock: 32\n"
 VALUES = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -99,10 +100,41 @@ def test_a_wrong_argument_is_refused(parameter, argument, cause):
     assert line.startswith("launch.yaml:5: ") and cause in line
 
 
-def test_a_tensor_map_is_unsupported():
-    write_ptx(parameter=".b8 p[128]")
-    line = refusal(f"{HEAD}args:\n- {{tensor_map: a, box: [8, 8]}}", UnsupportedError)
-    assert line == "launch.yaml:5: tensor_map arguments are not supported"
+def with_map(fields, parameter=".align 64 .b8 p[128]"):
+    write_ptx(parameter=parameter)
+    return f"{HEAD}buffers: {{a: {{shape: [6, 32], dtype: f16}}}}\nargs:\n- {{{fields}}}"
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ("box: [4, 16], swizzle: 32", TensorMap("a", F16, (6, 32), (32, 1), (4, 16), 32)),
+        ("box: [4, 8], shape: [3, 20], strides: [64, 1]", TensorMap("a", F16, (3, 20), (64, 1), (4, 8))),
+        ("box: 16, shape: 384, dtype: u8", TensorMap("a", U8, (384,), (1,), (16,))),
+    ],
+)
+def test_a_tensor_map_covers_its_buffer_unless_told_otherwise(fields, expected):
+    assert read(with_map(f"tensor_map: a, {fields}")).plan.launches[0].arguments == (expected,)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ("tensor_map: b, box: [4, 8]", "unknown buffer 'b'"),
+        ("tensor_map: a", "'box' is missing"),
+        ("tensor_map: a, box: [4, 8], swizle: 32", "did you mean 'swizzle'?"),
+        ("tensor_map: a, box: [4, 8], dtype: f32", "needs a 'shape'"),
+        ("tensor_map: a, box: [4, 4]", "the driver would refuse this tensor map of a: a row of its box"),
+    ],
+)
+def test_a_bad_tensor_map(fields, cause):
+    line = refusal(with_map(fields))
+    assert line.startswith("launch.yaml:6: ") and cause in line
+
+
+@pytest.mark.parametrize("parameter", [".align 8 .b8 p[128]", ".align 64 .b8 p[64]", ".u64 p"])
+def test_a_tensor_map_needs_its_own_kind_of_parameter(parameter):
+    assert "cannot take a tensor map" in refusal(with_map("tensor_map: a, box: [4, 8]", parameter))
 
 
 @pytest.mark.parametrize(
