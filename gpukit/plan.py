@@ -9,6 +9,7 @@ import numpy as np
 from gpukit.dtypes import Array, DType
 from gpukit.errors import InputError
 from gpukit.layouts import address_of
+from gpukit.sizes import larger
 from gpukit.targets import MAX_BLOCK_THREADS, MAX_GRID, VECTOR_BYTES
 from gpukit.tensor_maps import TensorMap, refusal
 
@@ -20,6 +21,7 @@ class AddressOf:
     """The argument that stands for a buffer's address, which only the backend knows."""
 
     buffer: str
+    offset: int = 0  # bytes
 
 
 Argument = AddressOf | TensorMap | int | float | bytes
@@ -81,11 +83,12 @@ class Launch:
     def packed_arguments(self, addresses: Mapping[str, int], encode: MapEncoder | None = None) -> list[bytes]:
         def resolved(value: Argument) -> int | float | bytes:
             if not isinstance(value, TensorMap):
-                return addresses[value.buffer] if isinstance(value, AddressOf) else value
+                return addresses[value.buffer] + value.offset if isinstance(value, AddressOf) else value
             skew = addresses[value.buffer] % VECTOR_BYTES
             cause = f"its buffer starts {skew} bytes past a multiple of {VECTOR_BYTES}" if skew else refusal(value)
-            if cause or encode is None:
+            if cause:
                 raise InputError(f"kernel {self.entry.name} cannot have this tensor map of {value.buffer}: {cause}")
+            assert encode, "only a backend can pack a tensor map"
             return encode(value, addresses[value.buffer])
 
         return [
@@ -100,7 +103,10 @@ class Plan:
     scratch: Mapping[str, int] = field(default_factory=dict)  # bytes by name; starts undefined
 
     def __add__(self, other: "Plan") -> "Plan":
-        return Plan(self.launches + other.launches, {**self.scratch, **other.scratch})
+        """Launches run in order, so scratch of one name is shared, at the larger size."""
+        scratch = {**self.scratch, **other.scratch}
+        scratch |= {name: larger(size, scratch[name]) for name, size in self.scratch.items() if name in other.scratch}
+        return Plan(self.launches + other.launches, scratch)
 
 
 @dataclass(frozen=True)

@@ -104,9 +104,10 @@ class Cuda:
             for name, size in plan.scratch.items():
                 addresses[name] = allocations.enter_context(context.allocate(size, f"scratch {name}"))
                 context.fill(addresses[name], _POISON, size)
+            packed = [launch.packed_arguments(addresses, driver.encode_tensor_map) for launch in plan.launches]
             calls = [
-                driver.Call(kernel, launch.grid, launch.block, launch.shared_bytes, launch.packed_arguments(addresses))
-                for kernel, launch in zip(kernels, plan.launches, strict=True)
+                driver.Call(kernel, launch.grid, launch.block, launch.shared_bytes, arguments)
+                for kernel, launch, arguments in zip(kernels, plan.launches, packed, strict=True)
             ]
             subject = " or ".join(dict.fromkeys(kernel.subject for kernel in kernels))
             yield Resident(addresses, context, calls, results, subject)

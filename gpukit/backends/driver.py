@@ -9,12 +9,14 @@ import functools
 import sys
 import threading
 from collections.abc import Sequence
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
+from gpukit.dtypes import BF16, F16, F32, F64, I32, I64, U8, U16, U32, U64, UNSIGNED
 from gpukit.errors import DeviceError, GpukitError, MissingError, TooLargeError, UnsupportedError
 from gpukit.plan import Dim3
+from gpukit.tensor_maps import MAP_ALIGN, MAP_BYTES, SWIZZLES, TensorMap
 
 DEFAULT_STREAM = 0
 
@@ -43,6 +45,8 @@ _L2_CACHE_SIZE, _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 38, 75, 7
 _CLOCK_RATE, _MULTIPROCESSOR_COUNT, _MEMORY_CLOCK_RATE, _GLOBAL_MEMORY_BUS_WIDTH = 13, 16, 36, 37
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _JIT_ERROR_LOG_BUFFER, _JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 5, 6
+_MAP_TYPES = (U8, U16, U32, I32, U64, I64, F16, F32, F64, BF16)  # in the order of CUtensorMapDataType
+_INTERLEAVE_NONE, _L2_PROMOTION_128B, _OOB_FILL_ZERO = 0, 2, 0
 
 _ERRORS: dict[int, tuple[type[GpukitError], str]] = {
     2: (TooLargeError, "the GPU is out of memory"),
@@ -154,6 +158,28 @@ def synchronize(subject: str = "") -> None:
 def has_faulted() -> bool:
     """A fault is final: every later call in the process fails too."""
     return bool(_library().cuCtxSynchronize())
+
+
+def encode_tensor_map(tensor_map: TensorMap, address: int) -> bytes:
+    """The CUtensorMap for a buffer at this address. The driver counts axes from the innermost."""
+    if (encode := getattr(_library(), "cuTensorMapEncodeTiled", None)) is None:
+        raise UnsupportedError("tensor maps need a driver for CUDA 12 or later; update the driver")
+    dtype, rank = tensor_map.dtype, len(tensor_map.shape)
+    room = ctypes.create_string_buffer(MAP_BYTES + MAP_ALIGN)
+    start = ctypes.addressof(room) + -ctypes.addressof(room) % MAP_ALIGN
+    status = encode(
+        c_void_p(start),
+        _MAP_TYPES.index(dtype if dtype in _MAP_TYPES else UNSIGNED[dtype.size]),
+        rank,
+        c_void_p(address),
+        (c_uint64 * rank)(*map(int, tensor_map.shape[::-1])),
+        (c_uint64 * rank)(*(int(stride) * dtype.size for stride in tensor_map.strides[-2::-1])),
+        (c_uint * rank)(*map(int, tensor_map.box[::-1])),
+        (c_uint * rank)(*[1] * rank),  # every element
+        *(_INTERLEAVE_NONE, SWIZZLES.index(tensor_map.swizzle), _L2_PROMOTION_128B, _OOB_FILL_ZERO),
+    )
+    _check(status, f"the tensor map of {tensor_map.buffer}")
+    return ctypes.string_at(start, MAP_BYTES)
 
 
 class Kernel:

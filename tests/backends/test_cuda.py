@@ -14,9 +14,11 @@ from gpukit.backends import ptxas
 from gpukit.backends.cuda import Cuda
 from gpukit.backends.simulator import Simulator
 from gpukit.dtypes import BF16, F16, F64, I8, U64
+from gpukit.harness.check import check_launch_file
+from gpukit.harness.launch_files import read_launch_file
 from gpukit.layouts import address_of
 from gpukit.plan import Buffer, Plan
-from tests.backends.kernels import AXPY, GATHER, POKE, RELAY, SCAN, TRANSPOSE, entry, plan
+from tests.backends.kernels import AXPY, CASES, GATHER, POKE, RELAY, SCAN, TRANSPOSE, entry, plan
 from tests.standin.driver import L2_BYTES, the_driver
 from tests.standin.images import Module
 
@@ -189,3 +191,11 @@ def test_a_resident_plan_launches_again_without_copies():
         resident.fetch()
     assert y.tolist() == [6] * 5
     assert (the_driver().calls["cuMemcpyHtoD"], the_driver().calls["cuMemcpyDtoH"]) == (2, 1)
+
+
+@pytest.mark.standin(sm=90)
+@pytest.mark.parametrize("case", ["hopper-tma-bf16-sw32", "hopper-tma-tf32-sw128", "cluster-matmul"])
+def test_the_driver_encodes_tensor_maps(case):
+    checked = check_launch_file(read_launch_file(CASES / case), Cuda())
+    assert (checked.findings, checked.compared) == ([], ["c"])
+    assert the_driver().calls["cuTensorMapEncodeTiled"] == 3

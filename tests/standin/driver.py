@@ -27,6 +27,7 @@ from tests.standin import images
 from tests.standin.memory import MemoryCalls
 from tests.standin.pointers import host_array, store, store_text
 from tests.standin.status import Refusal, Status, demand
+from tests.standin.tensor_maps import TensorMapCalls
 
 # Events read a made-up clock, which only work moves, so a test knows what a timing must come to.
 LAUNCH_US = 10.0
@@ -36,7 +37,17 @@ CLOCK_KHZ, MEMORY_CLOCK_KHZ, BUS_BITS = 1_000_000, 20_000, 512  # a peak of 2.56
 BUS_ID = "0000:3B:00.0"
 
 _BEFORE_INIT = {"cuInit", "cuDriverGetVersion", "cuGetErrorString", "cuGetErrorName"}
-_NEED_CONTEXT = ("cuMem", "cuModule", "cuFunc", "cuLaunch", "cuStream", "cuEvent", "cuCtxSynchronize", "cuCtxGetDevice")
+_NEED_CONTEXT = (
+    "cuMem",
+    "cuModule",
+    "cuFunc",
+    "cuLaunch",
+    "cuStream",
+    "cuEvent",
+    "cuTensorMap",
+    "cuCtxSynchronize",
+    "cuCtxGetDevice",
+)
 _FAULTS = {
     "out-of-bounds": Status.ILLEGAL_ADDRESS,
     "misaligned": Status.MISALIGNED_ADDRESS,
@@ -73,7 +84,7 @@ class Event:
     waits: int = -1  # how often the host had waited when this was recorded
 
 
-class Driver(MemoryCalls):
+class Driver(MemoryCalls, TensorMapCalls):
     def __init__(self, settings):
         self.sm = int(settings.get("STANDIN_SM", 80))
         self.memory_bytes = int(settings.get("STANDIN_MEMORY", 2**30))
@@ -308,7 +319,7 @@ class Driver(MemoryCalls):
             run = simulate(
                 function.entry, Geometry(grid, block, shared), arguments, self.memory, Options(sanitize=False)
             )
-        except InputError as error:  # a block that .reqntid or .maxntid rules out
+        except InputError as error:  # a block or grid that the kernel's directives rule out
             raise Refusal(Status.INVALID_VALUE) from error
         self._work(LAUNCH_US)
         if not run.finished:

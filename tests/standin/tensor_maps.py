@@ -1,0 +1,34 @@
+"""cuTensorMapEncodeTiled, held to the limits that the driver's manual gives, and not to gpukit's own copy of them."""
+
+import ctypes
+from ctypes import c_uint, c_uint64
+
+from gpukit.dtypes import UNSIGNED
+from gpukit.sim.boxes import encode
+from gpukit.tensor_maps import TensorMap
+from tests.standin.pointers import host_array
+from tests.standin.status import Status, demand
+
+_ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2)  # the later types convert what they copy
+_SWIZZLE_BYTES = (0, 32, 64, 128)
+
+
+class TensorMapCalls:
+    def cuTensorMapEncodeTiled(
+        self, out, kind, rank, address, shape, strides, box, steps, interleave, swizzle, promotion, fill
+    ):
+        demand(self.sm >= 90, Status.NOT_SUPPORTED)
+        demand(out and out % 64 == 0 and address and address % 16 == 0 and 1 <= rank <= 5, Status.INVALID_VALUE)
+        demand(shape and strides and box and steps and promotion <= 3, Status.INVALID_VALUE)
+        shape, strides = host_array(shape, rank, c_uint64).tolist(), host_array(strides, rank - 1, c_uint64).tolist()
+        box, steps = (host_array(pointer, rank, c_uint).tolist() for pointer in (box, steps))
+        demand(all(1 <= extent <= 2**32 for extent in shape), Status.INVALID_VALUE)
+        demand(all(stride % 16 == 0 and stride < 2**40 for stride in strides), Status.INVALID_VALUE)
+        demand(all(1 <= side <= 256 for side in box) and all(1 <= step <= 8 for step in steps), Status.INVALID_VALUE)
+        demand(kind < len(_ELEMENT_BYTES) and swizzle < len(_SWIZZLE_BYTES), Status.NOT_SUPPORTED)
+        demand(not interleave and not fill and set(steps) == {1}, Status.NOT_SUPPORTED)
+        size, width = _ELEMENT_BYTES[kind], _SWIZZLE_BYTES[swizzle]
+        demand(box[0] * size % 16 == 0 and (not width or box[0] * size <= width), Status.INVALID_VALUE)
+        in_elements = (*(stride // size for stride in strides[::-1]), 1)
+        tensor_map = TensorMap("", UNSIGNED[size], tuple(shape[::-1]), in_elements, tuple(box[::-1]), width)
+        ctypes.memmove(out, encode(tensor_map, address), 128)
