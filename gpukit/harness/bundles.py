@@ -106,7 +106,7 @@ class _Bundle:
 
 def _argument(value: Argument, parameter: Parameter) -> object:
     if isinstance(value, AddressOf):
-        return value.buffer
+        return {"address": value.buffer, "offset": int(value.offset)} if value.offset else value.buffer
     if isinstance(value, TensorMap):
         sizes = {key: list(map(int, getattr(value, key))) for key in ("shape", "strides", "box")}
         return {"tensor_map": value.buffer, "dtype": value.dtype.name, **sizes, "swizzle": value.swizzle}

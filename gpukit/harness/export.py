@@ -11,6 +11,7 @@ from gpukit.ops.options import EXTENTS, SIZE, SIZES, Extents
 from gpukit.plan import AddressOf, Argument, Launch, Parameter
 from gpukit.ptx.printer import join_modules
 from gpukit.sizes import FUNCTIONS, Size, formula_of
+from gpukit.tensor_maps import TensorMap
 
 
 def describe(job: Job) -> dict[str, Any]:
@@ -75,7 +76,17 @@ def _launch(launch: Launch) -> dict[str, Any]:
 def _parameter(parameter: Parameter, argument: Argument) -> dict[str, Any]:
     fields: dict[str, Any] = {"name": parameter.name, "type": parameter.dtype.name, "doc": parameter.doc}
     if isinstance(argument, AddressOf):
-        return {**fields, "type": "pointer", "buffer": argument.buffer, "align": parameter.align}
+        return {
+            **fields,
+            "type": "pointer",
+            "buffer": argument.buffer,
+            "offset": int(argument.offset),
+            "align": parameter.align,
+        }
+    if isinstance(argument, TensorMap):
+        sizes = {name: [*map(_formula, getattr(argument, name))] for name in ("shape", "strides")}
+        layout = {"dtype": argument.dtype.name, **sizes, "box": argument.box, "swizzle": argument.swizzle}
+        return {**fields, "type": "tensor_map", "buffer": argument.buffer, **layout}
     if isinstance(argument, int):
         return {**fields, "value": int(argument), "formula": _formula(argument)}
     return {**fields, "value": argument}

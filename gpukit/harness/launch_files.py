@@ -170,6 +170,11 @@ def _argument(node: Node, variable: ir.Variable, buffers: Mapping[str, Buffer]) 
         if variable.size != MAP_BYTES or (variable.align or 1) % MAP_ALIGN:
             raise node.error(f"{described} cannot take a tensor map, which is {MAP_BYTES} bytes aligned to {MAP_ALIGN}")
         return read_tensor_map(node, buffers)
+    if node.is_mapping and "address" in node.fields():
+        fields = node.fields(["address", "offset"])
+        if not isinstance(start := _argument(fields["address"], variable, buffers), AddressOf):
+            raise fields["address"].expected("a buffer")
+        return AddressOf(start.buffer, integer(fields["offset"], -(2**62), 2**62) if "offset" in fields else 0)
     if node.is_mapping:
         value = _typed(node)
     elif node.text() in buffers:

@@ -16,8 +16,9 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
-from gpukit.dtypes import BOOL, I32, I64, U64, DType
+from gpukit.dtypes import BOOL, I32, I64, U8, U64, DType
 from gpukit.errors import BuildError, UnsupportedError
 from gpukit.plan import AddressOf, Argument, Entry, Launch, Parameter
 from gpukit.ptx import ir
@@ -28,6 +29,7 @@ from gpukit.ptx.values import Condition, Value, Var, constant, guard, operand, p
 from gpukit.ptx.warp import ALL_LANES
 from gpukit.sizes import round_up
 from gpukit.targets import MAX_BLOCK_THREADS, SM_REGISTERS, STATIC_SHARED_BYTES, WARP, Target
+from gpukit.tensor_maps import MAP_ALIGN, MAP_BYTES
 
 _SHARED_ALIGN = 128  # one row of banks, which swizzles assume
 _DYNAMIC_SHARED = "shared_memory"
@@ -51,25 +53,40 @@ class Built:
         return Launch(self.entry, (blocks, 1, 1), (self.threads, 1, 1), values, self.shared_bytes)
 
 
+def _declaration(parameter: Parameter) -> ir.Variable:
+    if parameter.count == MAP_BYTES:
+        return ir.Variable("param", "b8", parameter.name, MAP_BYTES, MAP_ALIGN, comment=parameter.doc)
+    return ir.Variable("param", ptx_type(parameter.dtype), parameter.name, comment=parameter.doc)
+
+
 class Kernel:
     """Blocks and grids are one-dimensional: x alone reaches 2^31 - 1 blocks."""
 
     def __init__(
-        self, name: str, target: Target, threads: int, doc: str = "", grid: str = "", registers: int = 0
+        self,
+        name: str,
+        target: Target,
+        threads: int,
+        doc: str = "",
+        grid: str = "",
+        registers: int = 0,
+        cluster: int = 1,
     ) -> None:
         """`doc` and `grid` go in the PTX header. `registers` is about how many a thread may use: left to
         itself, ptxas often saves them by delaying loads, which leaves too few in flight."""
         if not 1 <= threads <= MAX_BLOCK_THREADS:
             raise BuildError(f"a block has 1 to {MAX_BLOCK_THREADS} threads, not {threads}")
         self.name, self.target, self.threads = name, target, threads
-        self.code = Code(target)
+        self.code, self.cluster = Code(target), cluster
+        if cluster > 1:
+            target.require(90, "a cluster")
         self._doc, self._grid = doc, grid
         most_blocks = min(target.sm_blocks, target.sm_threads // round_up(threads, WARP))
         self._blocks_per_sm = registers and max(1, min(SM_REGISTERS // registers // threads, most_blocks))
         self._names = {_DYNAMIC_SHARED}
         self._claim(name)
         self._parameters: list[Parameter] = []
-        self._shared: list[tuple[str, int, str]] = []  # name, bytes, the register of its address
+        self._shared: list[tuple[str, int, int, str]] = []  # name, bytes, alignment, the register of its address
         self._last_when: ir.Label | None = None
         self.thread = self._at_entry("mov.u32", I32, "%tid.x")
         self.block = self._at_entry("mov.u32", I32, "%ctaid.x")
@@ -81,6 +98,15 @@ class Kernel:
     @property
     def warp(self) -> Value:
         return self.thread // WARP
+
+    @cached_property
+    def blocks(self) -> Value:
+        return self._at_entry("mov.u32", I32, "%nctaid.x")
+
+    @property
+    def rank(self) -> Value:
+        """This block's number in its cluster, which is a power of two of neighbouring blocks."""
+        return self.block % self.cluster
 
     def _claim(self, name: str) -> None:
         if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name in self._names:
@@ -116,10 +142,16 @@ class Kernel:
         generic = self._declare(Parameter(name, U64, described, align=vector * dtype.size))
         return Pointer("global", dtype, self._at_entry("cvta.to.global.u64", I64, generic.register), 0, writable)
 
-    def shared(self, name: str, dtype: DType, count: int) -> Pointer:
+    def tensor_map(self, name: str, doc: str = "") -> Value:
+        """The address of a CUtensorMap that is passed by value."""
+        self._claim(name)
+        self._parameters.append(Parameter(name, U8, f"CUtensorMap{doc and ': '}{doc}", MAP_BYTES))
+        return self._at_entry("cvta.param.u64", I64, self._at_entry("mov.b64", I64, name).register)
+
+    def shared(self, name: str, dtype: DType, count: int, align: int = _SHARED_ALIGN) -> Pointer:
         self._claim(name)
         base = self._at_entry(None, I32)  # `finish` knows whether it is static or dynamic
-        self._shared.append((name, round_up(count * dtype.size, _SHARED_ALIGN), base.register))
+        self._shared.append((name, round_up(count * dtype.size, _SHARED_ALIGN), align, base.register))
         return Pointer("shared", dtype, base)
 
     def constant(self, number: float, dtype: DType) -> Value:
@@ -169,14 +201,16 @@ class Kernel:
         self.code.body.append(end)
 
     @contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+    def loop(
+        self, start: Value | int, stop: Value | int, step: Value | int = 1, at_least_once: bool = False
+    ) -> Iterator[Value]:
         """Like `range` with a positive step. The counter has the bounds' type."""
         if isinstance(step, int) and step < 1:
             raise BuildError(f"a loop counts up, so its step cannot be {step}")
         dtype = next((bound.dtype for bound in (start, stop, step) if isinstance(bound, Value)), I32)
         stop, step = (bound.snapshot() if isinstance(bound, Value) else bound for bound in (stop, step))
         counter, top = self.var(start, dtype), self.code.label("loop")
-        with self.when(counter < stop):
+        with self._scope() if at_least_once else self.when(counter < stop):
             self.code.body.append(ir.Label(top))
             yield counter.snapshot()
             counter += step
@@ -206,26 +240,30 @@ class Kernel:
         self.code.emit("cp.async.wait_group", pending)
 
     def finish(self) -> Built:
-        total = sum(size for _, size, _ in self._shared)
+        total = sum(size for _, size, _, _ in self._shared)
         if total > (limit := self.target.block_shared_bytes):
             raise UnsupportedError(f"{self.name} needs {total} bytes of shared memory; {self.target.name} has {limit}")
         dynamic = total if total > STATIC_SHARED_BYTES else 0
         declarations, offset = self.code.declarations(), 0
         addresses = []
-        for name, size, register in self._shared:
+        widest = max((align for _, _, align, _ in self._shared), default=_SHARED_ALIGN)
+        for name, size, align, register in sorted(self._shared, key=lambda each: -each[2]):
             if not dynamic:
-                declarations.append(ir.Variable("shared", "b8", name, size, _SHARED_ALIGN))
+                declarations.append(ir.Variable("shared", "b8", name, size, align))
             addresses.append(
                 ir.Instruction("mov.u32", (register, ir.Displaced(_DYNAMIC_SHARED, offset) if dynamic else name))
             )
             offset += size
-        parameters = tuple(ir.Variable("param", ptx_type(p.dtype), p.name, comment=p.doc) for p in self._parameters)
+        parameters = tuple(map(_declaration, self._parameters))
         prologue = (ir.Comment("Parameters"), *self.code.prologue, *addresses)
         body = (*declarations, *prologue, *self.code.body, ir.Instruction("ret"))
         directives = {"reqntid": (self.threads,), "minnctapersm": (self._blocks_per_sm,)}
+        directives["reqnctapercluster"] = (self.cluster if self.cluster > 1 else 0,)
         function = ir.Function(self.name, True, parameters, body, (), {n: v for n, v in directives.items() if v[0]})
-        variables = (ir.Variable("shared", "b8", _DYNAMIC_SHARED, None, _SHARED_ALIGN, extern=True),) if dynamic else ()
-        module = ir.Module(self.code.version, self.target.name, variables, (function,), self._header(dynamic))
+        variables = (ir.Variable("shared", "b8", _DYNAMIC_SHARED, None, widest, extern=True),) if dynamic else ()
+        module = ir.Module(
+            self.code.version, self.target.name + self.code.suffix, variables, (function,), self._header(dynamic)
+        )
         ptx, origins = print_module(module)
         return Built(Entry(self.name, ptx, tuple(self._parameters), origins=origins), self.threads, dynamic)
 
@@ -234,6 +272,7 @@ class Kernel:
         facts = {
             "Grid": f"({self._grid or 'blocks'}, 1, 1)",
             "Block": f"({self.threads}, 1, 1)",
+            **({"Cluster": f"({self.cluster}, 1, 1), which the kernel itself declares"} if self.cluster > 1 else {}),
             "Shared": f"{dynamic_bytes} dynamic bytes",
             "Aligned": f"{aligned} bytes" if aligned else "no pointers",
         }

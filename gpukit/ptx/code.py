@@ -21,6 +21,9 @@ _FEATURES = (
     (r"mma.*m16n8k16", "mma.m16n8k16", 80, (7, 0)),
     (r"cvt.*f16x2", "packed conversion", 80, (7, 0)),
     (r"cp\.async", "cp.async", 80, (7, 0)),
+    (r"mbarrier|cp\.async\.bulk|fence\.proxy|prefetch\.tensormap|elect|stmatrix", "the TMA", 90, (8, 0)),
+    (r"mapa|barrier\.cluster|fence\.mbarrier", "a cluster", 90, (8, 0)),
+    (r"wgmma|setmaxnreg", "wgmma", 90, (8, 0)),
 )
 _PTX_FOLDER = os.path.dirname(__file__)
 _PACKAGE = os.path.dirname(_PTX_FOLDER)
@@ -63,6 +66,7 @@ class Code:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.version = target.ptx_version
+        self.suffix = ""  # "a" once the code is for this very architecture, and no later one
         self.prologue: list[ir.Statement] = []
         self.body: list[ir.Statement] = []
         self.scopes = [Scope()]
@@ -92,6 +96,8 @@ class Code:
         for feature, sm, version in _features_of(opcode):
             self.target.require(sm, feature)
             self.needs_version(version)
+            if feature == "wgmma":
+                self.suffix = "a"
         self.body.append(ir.Instruction(opcode, operands, guard, origin=_origin()))
 
     def compute(self, opcode: str, dtype: DType, operands: tuple[ir.Operand, ...], reusable: bool) -> str:

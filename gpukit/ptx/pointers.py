@@ -16,7 +16,7 @@ from gpukit.targets import VECTOR_BYTES
 
 @dataclass(frozen=True, eq=False)
 class Pointer:
-    space: Literal["global", "shared"]
+    space: Literal["global", "shared", "shared::cluster"]
     dtype: DType
     base: Value  # i64 in global memory and i32 in shared
     offset: int = 0  # bytes; constants stay here, and so cost no instruction

@@ -61,6 +61,11 @@ class Accumulator:
     def zeros(cls, k: Kernel, m: int, n: int) -> "Accumulator":
         return cls([[k.var(0, F32) for _ in range(n // QUAD)] for _ in range(m // 8)])
 
+    @classmethod
+    def undefined(cls, k: Kernel, m: int, n: int) -> "Accumulator":
+        """For a product that overwrites it."""
+        return cls([[k.var(None, F32) for _ in range(n // QUAD)] for _ in range(m // 8)])
+
     @staticmethod
     def row_of(k: Kernel, index: int) -> Value:
         """The matrix row that is this thread's `rows[index]`."""
@@ -92,12 +97,6 @@ class Accumulator:
                 right, cells = pair.half(n % 2), slice(2 * n, 2 * n + 2)
                 for left, upper, lower in zip(lefts, self.rows[::2], self.rows[1::2], strict=True):
                     _multiply(left, right, [*upper[cells], *lower[cells]], overwrite=fresh and step == 0)
-
-    @classmethod
-    def product(cls, k: Kernel, a: Fragments, b: Fragments, m: int, n: int, depth: int) -> "Accumulator":
-        result = cls([[k.var(None, F32) for _ in range(n // QUAD)] for _ in range(m // 8)])
-        result.add_product(a, b, depth, fresh=True)
-        return result
 
 
 def as_a_fragments(rows: Sequence[Sequence[Value]], dtype: DType) -> Fragments:

@@ -23,21 +23,32 @@ class OnlineSoftmax:
         self.references = [k.var(-math.inf, F32) for _ in out.rows]
         self.sums = [k.var(0, F32) for _ in out.rows]  # of this thread's weights alone, until the end
 
-    def weigh(self, scores: Accumulator) -> list[list[Value]]:
+    def weigh(self, scores: Accumulator, rescale: bool = True) -> list[list[Value]]:
+        """While a product into `out` is in flight, put off `rescale` until it has landed."""
         peaks = [fold(maximum, row) * self.factor for row in scores.rows]
         outgrown = [peak > reference + _SLACK for peak, reference in zip(peaks, self.references, strict=True)]
-        with self.k.when(vote(fold(operator.or_, outgrown), "any")):
-            corrections = []
-            for peak, reference, total in zip(peaks, self.references, self.sums, strict=True):
+        self._raised, self._corrections = (
+            vote(fold(operator.or_, outgrown), "any"),
+            [self.k.var(1.0, F32) for _ in peaks],
+        )
+        with self.k.when(self._raised):
+            for peak, reference, total, correction in zip(
+                peaks, self.references, self.sums, self._corrections, strict=True
+            ):
                 raised = self.quad.max([peak], running=reference)
-                corrections += exp2_difference([reference], 1.0, raised)
-                total *= corrections[-1]
+                correction.set(exp2_difference([reference], 1.0, raised)[0])
+                total *= correction
                 reference.set(raised)
-            self.out.scale(corrections)
+            if rescale:
+                self.out.scale(self._corrections)
         weights = [exp2_difference(row, self.factor, r) for row, r in zip(scores.rows, self.references, strict=True)]
         for total, row in zip(self.sums, weights, strict=True):
             total += fold(operator.add, row)
         return weights
+
+    def rescale(self) -> None:
+        with self.k.when(self._raised):
+            self.out.scale(self._corrections)
 
     def finish(self) -> tuple[list[Value], list[Value]]:
         """For each row, what normalises `out`, and the natural log of the sum of exponentials."""

@@ -1,55 +1,37 @@
-"""Picks attention's tiles, and the order in which blocks take them."""
+"""Turns fused attention into launches: its arguments, and the order in which blocks take its tiles."""
 
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 
-from gpukit.dtypes import UNSIGNED
+from gpukit.dtypes import F32, UNSIGNED
 from gpukit.layouts import Layout, Layouts
-from gpukit.ops.attention.kernel import WIDTH, AttentionSpec, Tiles, fused
+from gpukit.ops.attention import merge
+from gpukit.ops.attention.hopper import specialised
+from gpukit.ops.attention.kernel import fused
+from gpukit.ops.attention.tiling import AttentionConfig
 from gpukit.ops.attention.visibility import Limits, MaskSpec
+from gpukit.ops.attention.work import WIDTH, AttentionSpec
 from gpukit.ops.permute.planner import configure_copy, plan_copy
-from gpukit.ops.problem import Config, require
+from gpukit.ops.problem import require
 from gpukit.plan import AddressOf, Argument, Plan
 from gpukit.sizes import ceil_div, fixed, larger, smaller
 from gpukit.targets import Target
 from gpukit.tiles.indexing import Divisor
+from gpukit.tiles.wgmma import PANEL, Outlet, panel_map
 
-VARIANTS = ("fused",)
-
-# Best first. A warp of 32 rows uses each fragment of K and V twice, but has registers only up to dim 128.
-_TALL = (Tiles(4, 32, 64), Tiles(4, 32, 48))
-_FLAT = (Tiles(8, 16, 64), Tiles(8, 16, 48), Tiles(8, 16, 32), Tiles(4, 16, 32))
-_SHORT = (Tiles(4, 16, 64), Tiles(4, 16, 32))
-_RESIDENT_WARPS = 8  # two for each tensor core, so that one multiplies while the other does its softmax
-_LONGEST = 2**29  # positions and their differences are 32-bit
+_AXES = ("batch", "head", "row", "column")
+_BARRIER_BYTES = 1024
 
 
-@dataclass(frozen=True)
-class AttentionConfig(Config):
-    tiles: Tiles
-
-
-def configure_attention(layouts: Layouts, target: Target) -> AttentionConfig:
-    target.require(80, "attention")
-    *_, seq, dim = layouts["q"].shape
-    tall = () if dim > 128 or "mask" in layouts else _TALL[1:] if dim > 112 else _TALL  # or it would spill
-    candidates = _SHORT if seq <= _SHORT[0].queries else tall + _FLAT
-    fitting = [tiles for tiles in candidates if tiles.shared_bytes(dim) <= target.block_shared_bytes]
-
-    def resident_warps(tiles: Tiles) -> int:
-        return target.sm_shared_bytes // (tiles.shared_bytes(dim) + target.reserved_shared_bytes) * tiles.warps
-
-    return AttentionConfig("fused", max(fitting, key=lambda tiles: min(resident_warps(tiles), _RESIDENT_WARPS)))
-
-
-def attention_candidates() -> Iterator[AttentionConfig]:
-    for warps, rows, keys in itertools.product((4, 8), (16, 32), (32, 48, 64, 96, 128)):
-        yield AttentionConfig("fused", Tiles(warps, rows, keys))
+def _is_usable(name: str, layout: Layout, variant: str, group: int) -> bool:
+    (_, _, rows, _), (*outer, _) = layout.shape, layout.strides
+    if variant == "decode" and name == "q" and rows != 1 and group != 1 and outer[1] != rows * outer[2]:
+        return False  # a group's heads must be one run of rows
+    forwards = all(stride > 0 or extent == 1 for stride, extent in zip(outer, layout.shape, strict=False))
+    return layout.count == 0 or (layout.allows_vectors(WIDTH) and (variant != "wgmma" or forwards))
 
 
 def _stage(name: str, layout: Layout, target: Target) -> tuple[Layout, Plan]:
-    """An operand whose rows are not aligned vectors goes through a dense copy."""
+    """An operand that the kernel cannot address goes through a dense copy."""
     dense, scratch = Layout.dense(layout.dtype, layout.shape), f"{name}_staged"
     x, y, buffers = (dense, layout, (scratch, name)) if name == "o" else (layout, dense, (name, scratch))
     copy = plan_copy(f"stage_{name}", x, y, target, configure_copy(x, y, None), buffers)
@@ -63,20 +45,21 @@ def _heads_per_section(k: Layout, all_heads: int, group: int, target: Target) ->
     return ceil_div(all_heads, ceil_div(all_heads, most))
 
 
-def plan_attention(
+def _divisors(**values: int) -> dict[str, int]:
+    return {key: part for name, value in values.items() for key, part in Divisor.arguments(name, value).items()}
+
+
+def plan_fused(
     layouts: Layouts, scale: float, limits: Limits, window: int, target: Target, config: AttentionConfig
 ) -> Plan:
     (batch, heads, seq, dim), (_, kv_heads, seq_kv, _) = layouts["q"].shape, layouts["k"].shape
-    if layouts["o"].count == 0:
-        return Plan()
-    require(seq <= _LONGEST and seq_kv <= _LONGEST, "at most 2^29 queries and keys")
-    layouts, arguments = dict(layouts), dict[str, Argument]()
+    layouts, buffers, group = dict(layouts), {name: name for name in "qkvo"}, heads // kv_heads
     before = after = Plan()
     for name in "qkvo":
-        if layouts[name].count and not layouts[name].allows_vectors(WIDTH):
+        if not _is_usable(name, layouts[name], config.variant, group):
             layouts[name], copy = _stage(name, layouts[name], target)
             before, after = (before, copy) if name == "o" else (before + copy, after)
-            arguments[name] = AddressOf(f"{name}_staged")
+            buffers[name] = f"{name}_staged"
 
     mask = None
     if "mask" in layouts:
@@ -84,19 +67,50 @@ def plan_attention(
         mask = MaskSpec(UNSIGNED[own.dtype.size], min(own.vector_width(), 8), own.strides[3] == 1)
     if "kv_len" in layouts:
         layouts["kv_len"] = layouts["kv_len"].broadcast([batch])
-    for name, layout in layouts.items():
-        axes = ("batch", "head", "row", "column")
-        arguments |= {f"{name}_{axis}_stride": stride for axis, stride in zip(axes, layout.strides, strict=False)}
-
-    tiles, group = ceil_div(seq, config.tiles.queries), heads // kv_heads
-    section = _heads_per_section(layouts["k"], batch * heads, group, target) if limits.causal else 1
-    divisors = {"heads": heads, "group": group, "tiles": tiles, "section": section}
-    for name, value in divisors.items():
-        arguments |= Divisor.arguments(name, value)
-    arguments |= {"batch": batch, "seq": seq, "seq_kv": seq_kv, "scale": scale, "window": smaller(window, 2 * _LONGEST)}
-
     lengths = layouts["kv_len"].dtype if "kv_len" in layouts else None
     spec = AttentionSpec(
         target, layouts["q"].dtype, fixed(dim), config.tiles, limits, mask, lengths, "lse" in layouts, scale > 0
     )
-    return before + Plan((fused(spec).launch(ceil_div(batch * heads, section) * section * tiles, arguments),)) + after
+
+    tiles = ceil_div(seq, config.tiles.queries)
+    section = _heads_per_section(layouts["k"], batch * heads, group, target) if limits.causal else 1
+    all_tiles = ceil_div(batch * heads, section) * section * tiles
+    arguments: dict[str, Argument] = {
+        **{name: AddressOf(buffer) for name, buffer in buffers.items()},
+        **{
+            f"{name}_{axis}_stride": s
+            for name, own in layouts.items()
+            for axis, s in zip(_AXES, own.strides, strict=False)
+        },
+        **{"batch": batch, "seq": seq, "seq_kv": seq_kv, "scale": scale, "window": window, "all_tiles": all_tiles},
+        **_divisors(heads=heads, group=group, tiles=tiles, section=section),
+    }
+    if config.variant == "decode":
+        return before + _decoding(spec, layouts, config.splits, arguments) + after
+    if config.variant == "fused":
+        return before + Plan((fused(spec).launch(all_tiles, arguments),)) + after
+
+    heights = {"q": config.tiles.queries, "k": config.tiles.keys, "v": config.tiles.keys, "o": Outlet.BOX[0]}
+    arguments |= {name: panel_map(buffers[name], layouts[name], rows) for name, rows in heights.items()}
+    room = target.block_shared_bytes - _BARRIER_BYTES - config.tiles.shared_bytes(spec.dim)
+    outlets = 2 if room >= 2 * config.tiles.queries * PANEL * spec.dtype.size and spec.dim > PANEL else 1
+    return before + Plan((specialised(spec, outlets).launch(smaller(all_tiles, target.gpu.sms), arguments),)) + after
+
+
+def _decoding(spec: AttentionSpec, layouts: Layouts, splits: int, arguments: dict[str, Argument]) -> Plan:
+    (batch, heads, seq, _), (_, head_stride, row_stride, _) = layouts["q"].shape, layouts["q"].strides
+    kv_heads, all_rows, pieces = layouts["k"].shape[1], batch * heads * seq, spec.dim // merge.COLUMNS
+    require(all_rows * pieces < 2**31 - merge.THREADS, "fewer queries, to decode")
+    rows = heads // kv_heads * seq
+    tiles = ceil_div(rows, spec.tiles.queries)
+    arguments = arguments | {
+        "q_head_stride": heads // kv_heads * head_stride,
+        "q_row_stride": head_stride if seq == 1 else row_stride,
+        "rows": rows,
+        "all_rows": all_rows,
+        **_divisors(heads=kv_heads, query_heads=heads, queries=seq, tiles=tiles, splits=splits),
+    }
+    parts = fused(replace(spec, decoding=True, lse=False)).launch(batch * kv_heads * tiles * splits, arguments)
+    joining = merge.merge(spec.target, spec.dtype, spec.dim, spec.lse)
+    scratch = {"parts": all_rows * splits * spec.dim * F32.size, "part_lse": all_rows * splits * F32.size}
+    return Plan((parts, joining.launch(ceil_div(all_rows * pieces, merge.THREADS // merge.TEAM), arguments)), scratch)

@@ -7,44 +7,59 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpukit.dtypes import BF16, F16, F32, I32, Array, DType, dtype_of
-from gpukit.errors import InputError, UnsupportedError
+from gpukit.dtypes import F16, FLOATS, I32, Array, DType, dtype_of
+from gpukit.errors import InputError
 from gpukit.layouts import Layout, Layouts
-from gpukit.ops.attention.planner import (
+from gpukit.ops.attention.planner import plan_fused
+from gpukit.ops.attention.tiling import (
     VARIANTS,
     AttentionConfig,
     attention_candidates,
-    configure_attention,
-    plan_attention,
+    choose_variant,
+    configure_fused,
+    obstacle,
 )
+from gpukit.ops.attention.unfused import Unfused
 from gpukit.ops.attention.visibility import Limits
 from gpukit.ops.masks import ALIGNMENT, MASK, check_mask, made_up_mask, reference_softmax
 from gpukit.ops.options import COUNTS, DTYPE, FLAG, REAL, SIZE, option
-from gpukit.ops.problem import Arrays, Index, Operand, Problem, Reference, Shapes, check_rank, check_scalar, halved
+from gpukit.ops.problem import (
+    Arrays,
+    Index,
+    Operand,
+    Problem,
+    Reference,
+    Shapes,
+    check_rank,
+    check_scalar,
+    halved,
+    require,
+)
 from gpukit.plan import Plan
+from gpukit.sizes import smaller
 from gpukit.targets import Target
 
-MAX_HEAD_DIM = 256
+_LONGEST = 2**29  # positions and their differences are 32-bit
 _AXES = {"q": ("batch", "heads", "seq", "head_dim"), **dict.fromkeys("kv", ("batch", "kv_heads", "seq_kv", "head_dim"))}
 
 
 @dataclass(frozen=True)
 class Attention(Problem[AttentionConfig]):
-    """Fused attention: o = softmax(scale * q k^T) v."""
+    """Attention: o = softmax(scale * q k^T) v."""
 
     op = "attention"
     variants = VARIANTS
-    dtypes = (F16, BF16)
+    dtypes = FLOATS
     inputs = ("q", "k", "v")
     side_inputs = ("mask", "kv_len")
 
-    dtype: DType = option(F16, DTYPE, "f16 or bf16.")
+    dtype: DType = option(F16, DTYPE, "f16 or bf16; or, unfused, f32 or f64.")
     batch: int = option(1, SIZE, "Sequences.")
     heads: int = option(2, SIZE, "Query heads.")
     kv_heads: int | None = option(None, SIZE, "Key and value heads; divides --heads.  [default: --heads]")
     seq: int = option(256, SIZE, "Queries.")
     seq_kv: int | None = option(None, SIZE, "Keys.  [default: --seq]")
-    head_dim: int = option(64, SIZE, f"A multiple of 8, up to {MAX_HEAD_DIM}.")
+    head_dim: int = option(64, SIZE, "Fused if it is a multiple of 8, up to 256.")
     scale: float | None = option(None, REAL, "Multiplies the scores.  [default: 1/sqrt(head dim)]")
     causal: bool = option(False, FLAG, "Query i sees key j when j <= i + keys - queries.")
     causal_align: str = option("bottom-right", ALIGNMENT, "With top-left, when j <= i.")
@@ -56,8 +71,8 @@ class Attention(Problem[AttentionConfig]):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_scalar("scale", self._scale if self.head_dim else 0, self.dtype)
-        if self.head_dim % 8 or not 0 < self.head_dim <= MAX_HEAD_DIM:
-            raise UnsupportedError(f"head_dim must be a multiple of 8 up to {MAX_HEAD_DIM}, not {self.head_dim}")
+        if self.head_dim == 0:
+            raise InputError("head_dim must be at least 1, not 0")
         if self.heads and (not self._kv_heads or self.heads % self._kv_heads):
             raise InputError(f"kv_heads is {self._kv_heads}, which does not divide heads, {self.heads}")
         if not self.causal and (self.window or self.causal_align != "bottom-right"):
@@ -114,18 +129,29 @@ class Attention(Problem[AttentionConfig]):
             operands["kv_len"] = Operand(Layout.dense(I32, [len(lengths)]), make=lambda _: np.array(lengths, np.int32))
         operands["o"] = Operand(queries, "output")
         if self.return_lse:
-            operands["lse"] = Operand(Layout.dense(F32, queries.shape[:3]), "output")
+            operands["lse"] = Operand(Layout.dense(self.dtype.accumulator, queries.shape[:3]), "output")
         return operands
 
+    def _arguments(self, layouts: Layouts, target: Target) -> tuple[Layouts, float, Limits, int, Target]:
+        require(self.seq <= _LONGEST and self._seq_kv <= _LONGEST, "at most 2^29 queries and keys")
+        limits = Limits(self.causal, self.causal_align == "top-left", self.window is not None)
+        return layouts, self._scale, limits, smaller(self.window or 0, 2 * _LONGEST), target
+
     def configure(self, layouts: Layouts, target: Target, variant: str | None) -> AttentionConfig:
-        return configure_attention(layouts, target)
+        if (variant := choose_variant(layouts, target, variant)) != "unfused":
+            return configure_fused(layouts, target, variant, self.causal)
+        steps = Unfused(*self._arguments(layouts, target)).configure() if layouts["o"].count else None
+        return AttentionConfig(variant, steps=steps)
 
     def candidates(self, layouts: Layouts, target: Target) -> Iterator[AttentionConfig]:
-        return attention_candidates()
+        return attention_candidates(self.configure(layouts, target, None))
 
     def plan(self, layouts: Layouts, target: Target, config: AttentionConfig) -> Plan:
-        limits = Limits(self.causal, self.causal_align == "top-left", self.window is not None)
-        return plan_attention(layouts, self._scale, limits, self.window or 0, target, config)
+        if layouts["o"].count == 0:
+            return Plan()
+        require(not (need := obstacle(config.variant, layouts, target)), need or "")
+        arguments = self._arguments(layouts, target)
+        return Unfused(*arguments).plan(config.steps) if config.steps else plan_fused(*arguments, config)
 
     def reference_space(self) -> tuple[tuple[int, ...], int]:
         return self._scores_shape[:3], self._seq_kv * (4 + 2 * self.head_dim // max(self.seq, 1)) + self.head_dim
@@ -147,11 +173,12 @@ class Attention(Problem[AttentionConfig]):
         v = np.where(visible.any(axis=2, keepdims=True), v, 0).swapaxes(2, 3)
         weights, largest, total = reference_softmax(self._scale * q @ k, visible)
 
-        # Relative errors of the weights. The tensor cores may truncate each sum, which is two roundoffs.
+        # Relative errors of the weights. The tensor cores round a sum once for several terms, though they may truncate.
+        roundoff, chain = self.dtype.accumulator.roundoff, 1 / 4 if self.dtype.size == 2 else 1
         magnitudes = np.where(weights > 0, abs(self._scale) * np.abs(q) @ np.abs(k), 0)
-        scoring = np.expm1(F32.roundoff * ((self.head_dim / 4 + 16) * magnitudes + 64))
-        summing = (weights * scoring).sum(axis=-1, keepdims=True) + F32.roundoff * self._seq_kv / 2
-        # Each weight is also rounded to 16 bits, in which it may be subnormal.
+        scoring = np.expm1(roundoff * ((self.head_dim * chain + 16) * magnitudes + 64))
+        summing = (weights * scoring).sum(axis=-1, keepdims=True) + roundoff * self._seq_kv * 2 * chain
+        # Each weight is also rounded to the dtype, in which it may be subnormal.
         rounding = self.dtype.roundoff * np.maximum(
             weights, visible * self.dtype.smallest_normal / np.maximum(total, 1)
         )
@@ -159,17 +186,24 @@ class Attention(Problem[AttentionConfig]):
         references = {"o": Reference(weights @ v, error)}
         if self.return_lse:
             lse = (largest + np.log(total))[..., 0]
-            references["lse"] = Reference(lse, summing[..., 0] + F32.roundoff * (4 * np.abs(lse) + 32))
+            references["lse"] = Reference(lse, summing[..., 0] + roundoff * (4 * np.abs(lse) + 32))
         return references
 
     def flops(self) -> int:
         """Both products, over the scores inside the causal, window and length limits."""
-        lengths = np.array(self.kv_len or (self._seq_kv,))[:, None]
-        seen = np.broadcast_to(lengths, (len(lengths), self.seq))
-        if self.causal:
-            end = np.arange(1, self.seq + 1) + (0 if self.causal_align == "top-left" else lengths - self.seq)
-            seen = np.clip(end, 0, lengths) - np.clip(end - (self.window or self.seq + self._seq_kv), 0, lengths)
-        return 4 * self.head_dim * self.heads * int(seen.sum()) * self.batch // len(lengths)
+
+        def before(shift: int, length: int) -> int:
+            """Over every query i, the keys below i + shift."""
+            areas = [max(end, 0) * (max(end, 0) - 1) // 2 for end in (shift + self.seq, shift)]
+            past = [max(end - length, 0) * (max(end - length, 0) - 1) // 2 for end in (shift + self.seq, shift)]
+            return areas[0] - areas[1] - past[0] + past[1]
+
+        lengths, seen = self.kv_len or (self._seq_kv,), 0
+        for length in lengths:
+            end = 1 if self.causal_align == "top-left" else 1 + length - self.seq
+            hidden = before(end - self.window, length) if self.window else 0
+            seen += before(end, length) - hidden if self.causal else self.seq * length
+        return 4 * self.head_dim * self.heads * seen * self.batch // len(lengths)
 
     def smaller(self) -> Iterator[Self]:
         group = self.heads // self._kv_heads

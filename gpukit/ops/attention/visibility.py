@@ -37,9 +37,13 @@ class Band:
     length: Value
     diagonal: Value | None  # query i sees up to key i + diagonal
     window: Value | None
+    has_negative_keys: bool = False  # whether a tile may start below key 0
 
     def start(self, query: Value) -> Value | None:
-        return None if self.window is None or self.diagonal is None else query + self.diagonal + 1 - self.window
+        if self.window is None or self.diagonal is None:
+            return query * 0 if self.has_negative_keys else None
+        start = query + self.diagonal + 1 - self.window
+        return maximum(start, 0) if self.has_negative_keys else start
 
     def end(self, query: Value) -> Value:
         return self.length if self.diagonal is None else minimum(query + self.diagonal + 1, self.length)

@@ -109,22 +109,23 @@ class Panel:
         return land
 
 
-class BlockTile:
-    """Blocks take their tiles in bands of rows, so that those running together share operands in L2."""
+def banded_tile(frame: Frame, number: Value, rows: int, columns: int) -> tuple[Place, Value, Value]:
+    """A tile's batch, first row and first column. Tiles go in bands of rows, so that those running together
+    share operands in L2. The last band may have some that lie past the end."""
+    band = frame.divisor("band", "row tiles that run together: any number from 1")
+    number, within = band.divide(number)
+    number, column = frame.divisor("column_tiles", f"ceil(columns / {columns})").divide(number)
+    batch, bands = frame.divisor("bands", "ceil(row tiles / band)").divide(number)
+    row = bands * band.value.to(frame.index) + within
+    return Place(frame.locate(frame.spec.batch, batch)), row * rows, column * columns
 
+
+class BlockTile:
     def __init__(self, frame: Frame, tile: Tile, stored: DType, columns_together: int, row_owners: int) -> None:
         k, spec = frame.k, frame.spec
         self.frame, self.tile, self.columns_together, self.row_owners = frame, tile, columns_together, row_owners
         number, self.part = frame.part_of_depth(k.block.to(frame.index))
-        band = frame.divisor("band", "row tiles that run together: any number from 1")
-        number, within = band.divide(number)
-        number, column = frame.divisor("column_tiles", f"ceil(columns / {tile.columns})").divide(number)
-        batch, bands = frame.divisor("bands", "ceil(row tiles / band)").divide(number)
-        self.batch = Place(frame.locate(spec.batch, batch))
-        self.first_row, self.first_column = (
-            (bands * band.value.to(frame.index) + within) * tile.rows,
-            column * tile.columns,
-        )
+        self.batch, self.first_row, self.first_column = banded_tile(frame, number, tile.rows, tile.columns)
         k.exit(self.first_row >= frame.total("rows"))
 
         self._result_types = (spec.working, I32)[: len(spec.results)]

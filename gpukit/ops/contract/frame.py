@@ -88,10 +88,10 @@ class Part:
 
 
 class Frame:
-    def __init__(self, spec: NestSpec, threads: int, how: str, grid: str, registers: int = 0) -> None:
+    def __init__(self, spec: NestSpec, threads: int, how: str, grid: str, registers: int = 0, cluster: int = 1) -> None:
         left, right = spec.left.name, spec.right.name
         doc = f"The {spec.semiring.name} contraction of {left} and {right} in {spec.working}, {how}."
-        self.spec, self.k = spec, Kernel(spec.name, spec.target, threads, doc, grid, registers)
+        self.spec, self.k = spec, Kernel(spec.name, spec.target, threads, doc, grid, registers, cluster)
         self.index = I32 if spec.index_bits == 32 else I64
         self.sums = accumulation(spec.semiring, spec.working, indices=len(spec.results) == 2)
         self._declared: dict[str, Any] = {}

@@ -127,6 +127,19 @@ class Nest:
     def count(self, group: Group) -> int:
         return math.prod(self.extents[axis] for axis in group)
 
+    def as_matrices(self) -> "Nest":
+        """With one row axis and one column axis. The others join the batch."""
+        batch = self.batch + self.rows[:-1] + self.columns[:-1]
+        return replace(self, batch=batch, rows=self.rows[-1:], columns=self.columns[-1:])
+
+    def matrix(self, name: str) -> tuple[Group, Layout]:
+        """An operand of `as_matrices` as a stack of matrices, with its fastest axis last."""
+        operand = self.operands[name]
+        inner = _slowest_first([*filter(operand.uses, self.rows + self.columns + self.depth)], operand)
+        axes = (*filter(operand.uses, self.batch), *inner)
+        shape, strides = (tuple(values[axis] for axis in axes) for values in (self.extents, operand.strides))
+        return axes, Layout(operand.dtype, shape, strides, operand.align)
+
     def reach(self) -> int:
         """The largest number that a kernel's indices must hold."""
         most = larger(self.count(self.outputs), self.count(self.depth))

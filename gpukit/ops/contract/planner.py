@@ -5,16 +5,17 @@ from dataclasses import replace
 
 from gpukit.dtypes import I32
 from gpukit.layouts import Layout, Layouts
-from gpukit.ops.contract import direct, tiled
+from gpukit.ops.contract import direct, hopper, tiled
 from gpukit.ops.contract.contraction import Contraction
 from gpukit.ops.contract.frame import GatherSpec, NestSpec, OperandSpec, Steps
 from gpukit.ops.contract.nest import Nest, Strided
-from gpukit.ops.contract.tiling import ContractConfig, team_count, tensor_type
+from gpukit.ops.contract.tiling import ContractConfig, team_count, tensor_type, wgmma_obstacle
 from gpukit.ops.problem import require
 from gpukit.plan import AddressOf, Argument, Plan
-from gpukit.sizes import ceil_div, larger, round_up
+from gpukit.sizes import ceil_div, larger, round_up, smaller
 from gpukit.targets import VECTOR_BYTES, WARP, Target
 from gpukit.tiles.indexing import Divisor, index_bits, index_type
+from gpukit.tiles.wgmma import Outlet, panel_map
 
 _RESULTS = ("y", "indices")
 _BAND = 8
@@ -39,6 +40,8 @@ def plan_contraction(
     require("indices" not in layouts or nest.count(nest.depth) < 2**31, "fewer than 2^31 terms, to number them")
     arguments: dict[str, Argument] = {"alpha": contraction.alpha or 0.0, "beta": contraction.beta, **(buffers or {})}
     require(config.splits == 1 or config.block.filter is None, "an unrolled filter to be summed whole")
+    if config.variant == "wgmma":
+        return _specialised(contraction, nest, target, config, arguments)
     if config.splits == 1:
         return _summing(contraction, nest, target, config, arguments)
 
@@ -88,17 +91,44 @@ def _summing(
         spec = _spec(contraction, nest, target, config, widths)
         step = tile.depth
         built = (tiled.tensor if config.variant == "mma" else tiled.tiled)(_stepping(spec, nest, step), tile)
-        down, across = ceil_div(nest.count(nest.rows), tile.rows), ceil_div(nest.count(nest.columns), tile.columns)
-        bands = ceil_div(down, _BAND)
-        band = ceil_div(down, bands)
-        tiles = nest.count(nest.batch) * bands * band * across
-        arguments = arguments | _arguments(nest, config, {})
-        for name, value in {"band": band, "bands": bands, "column_tiles": across}.items():
-            arguments |= Divisor.arguments(name, value, index)
+        tiles, banding = _banding(nest, config)
+        arguments = arguments | _arguments(nest, config, {}) | banding
         blocks = tiles * config.splits
     arguments |= Divisor.arguments("split_tiles", tiles, index)
     arguments["split_depth"] = round_up(ceil_div(nest.count(nest.depth), config.splits), step)
     return Plan((built.launch(blocks, arguments),))
+
+
+def _banding(nest: Nest, config: ContractConfig) -> tuple[int, dict[str, int]]:
+    """How many tiles there are, spare ones included, and the arguments that order them."""
+    down = ceil_div(nest.count(nest.rows), config.tile.rows * config.cluster)
+    across, bands = ceil_div(nest.count(nest.columns), config.tile.columns), ceil_div(down, _BAND)
+    arguments: dict[str, int] = {}
+    for name, value in {"band": (band := ceil_div(down, bands)), "bands": bands, "column_tiles": across}.items():
+        arguments |= Divisor.arguments(name, value, index_type(config.index_bits))
+    return nest.count(nest.batch) * bands * band * across, arguments
+
+
+def _specialised(
+    contraction: Contraction, nest: Nest, target: Target, config: ContractConfig, arguments: dict[str, Argument]
+) -> Plan:
+    require(not (need := wgmma_obstacle(contraction, nest, target)), need or "")
+    require(config.splits == 1 and config.index_bits == 32, "one part, and 32-bit indices")
+    nest, tile, cluster = nest.as_matrices(), config.tile, config.cluster
+    (column,), (deep,) = nest.columns, nest.depth
+    spec = _spec(contraction, nest, target, config, {nest.rows[0]: 2, column: 2, deep: 2})
+    tiles, banding = _banding(nest, config)
+    arguments = arguments | _arguments(nest, config, {}) | banding | {"tiles": tiles}
+    heights = {nest.left: tile.rows, nest.right: tile.columns, "y": Outlet.BOX[0]}
+    for name, height in heights.items():
+        axes, layout = nest.matrix(name)
+        rows = (height if name == "y" or axes[-1] == deep else tile.depth) // (cluster if name == nest.right else 1)
+        where = arguments.get(name, AddressOf(name))
+        assert isinstance(where, AddressOf)
+        require(where.offset == 0, "operands that start their buffers")
+        arguments[name] = panel_map(where.buffer, layout, rows)
+    blocks = smaller(tiles, target.gpu.sms // cluster) * cluster
+    return Plan((hopper.specialised(spec, tile, cluster).launch(blocks, arguments),))
 
 
 def _stepping(spec: NestSpec, nest: Nest, step: int) -> NestSpec:

@@ -15,9 +15,11 @@ from gpukit.ops.contract.semirings import SUM_PROD
 from gpukit.ops.problem import Config
 from gpukit.sizes import ceil_div, next_power_of_two
 from gpukit.targets import SECTOR_BYTES, VECTOR_BYTES, WARP, Target
+from gpukit.tensor_maps import refusal
 from gpukit.tiles.indexing import index_bits
+from gpukit.tiles.wgmma import panel_map
 
-VARIANTS = ("naive", "direct", "tiled", "mma")
+VARIANTS = ("naive", "direct", "tiled", "mma", "wgmma")
 
 # Largest first: rows, columns, depth, stages, and a thread's or warp's rows and columns.
 _THREAD_TILES = (
@@ -42,6 +44,15 @@ _WARP_TILES = (
     Tile(16, 128, 64, 3, 16, 32),
     Tile(32, 32, 64, 3, 16, 16),
 )
+_WARPGROUP_TILES = (
+    Tile(128, 256, 64, 4, 64, 256),
+    Tile(128, 192, 64, 4, 64, 192),
+    Tile(128, 128, 64, 6, 64, 128),
+    Tile(64, 256, 64, 5, 64, 256),
+    Tile(64, 128, 64, 8, 64, 128),
+    Tile(128, 64, 64, 8, 64, 64),
+    Tile(64, 64, 64, 8, 64, 64),
+)
 _REGISTERS = 216  # of 255, leaving some for what the estimate misses
 _LARGEST_FILTER = 49
 _MOST_SPLITS = 8192
@@ -52,6 +63,7 @@ class ContractConfig(Config):
     tile: Tile = _THREAD_TILES[-1]  # for the variants that use shared memory
     block: Block = field(default_factory=Block)  # for the others
     splits: int = 1
+    cluster: int = 1  # blocks that share their columns, for wgmma
     index_bits: int = 32
 
 
@@ -63,6 +75,40 @@ def tensor_type(contraction: Contraction, nest: Nest, target: Target) -> DType |
     return dtype if contraction.semiring is SUM_PROD and same and dtype in allowed else None
 
 
+def wgmma_obstacle(contraction: Contraction, nest: Nest, target: Target) -> str | None:
+    """What the wgmma variant needs and this contraction, or the target, lacks."""
+    if target.sm != 90:
+        return "sm_90"
+    if tensor_type(contraction, nest, target) not in (F16, BF16) or nest.operands["y"].dtype.size != 2:
+        return "a sum of products of f16 or bf16, into one of those"
+    a, b = nest.operands[nest.left], nest.operands[nest.right]
+    if not (nest.rows and nest.columns and len(nest.depth) == 1) or any(o.gathers or o.origin for o in (a, b)):
+        return "rows, columns and one run of depth, with no gathered index"
+    if index_bits(nest.reach()) > 32 or not (a.uses(nest.rows[-1]) and a.uses(*nest.depth) and b.uses(*nest.depth)):
+        return "fewer than 2^31 results, and operands that are not broadcast along their matrices"
+    matrices = nest.as_matrices()
+    for name in (nest.left, nest.right, "y"):
+        axes, layout = matrices.matrix(name)
+        backwards = any(stride < 0 for stride in layout.strides) or (name == "y" and axes[-1] != nest.columns[-1])
+        if backwards or layout.align < VECTOR_BYTES or refusal(panel_map(name, layout, 1)):
+            return f"{name} to have contiguous rows that start on {VECTOR_BYTES} bytes, and at most 5 axes"
+    return None
+
+
+def _specialised(nest: Nest, target: Target) -> ContractConfig:
+    matrices = nest.as_matrices()
+
+    def time(tile: Tile) -> float:
+        """Of the busiest SM. A small tile fetches more for each term."""
+        waves = ceil_div(tile_count(matrices, tile), target.gpu.sms)
+        return waves * (tile.rows * tile.columns + 32 * (tile.rows + tile.columns))
+
+    tile = min(_WARPGROUP_TILES, key=time)
+    down = ceil_div(matrices.count(matrices.rows), tile.rows)
+    pairs_well = (down % 2 == 0 or down > 32) and 2 * tile_count(matrices, tile) > target.gpu.sms
+    return ContractConfig("wgmma", tile, cluster=2 if pairs_well else 1)
+
+
 def configure_contraction(contraction: Contraction, nest: Nest, target: Target, variant: str | None) -> ContractConfig:
     rows, columns, depth = map(nest.count, (nest.rows, nest.columns, nest.depth))
     tensor = tensor_type(contraction, nest, target)
@@ -70,6 +116,15 @@ def configure_contraction(contraction: Contraction, nest: Nest, target: Target, 
         narrowest, area = (2, 128) if tensor else (8, 512)
         reused = min(rows, columns) >= narrowest and rows * columns >= area and depth >= 8
         variant = "direct" if not reused else "mma" if tensor else "tiled"
+        if variant == "mma" and not wgmma_obstacle(contraction, nest, target):
+            # Only mma splits a long depth, or packs several short axes into one tile.
+            short = any(len(group) > 1 and nest.extents[group[-1]] < 64 for group in (nest.rows, nest.columns))
+            if not short and _splits(tile_count(nest, _WARPGROUP_TILES[-1]), target.gpu.sms, depth, 1024) < 4:
+                variant = "wgmma"
+    if variant == "wgmma":
+        if need := wgmma_obstacle(contraction, nest, target):
+            raise UnsupportedError(f"the wgmma variant needs {need}")
+        return _specialised(nest, target)
     config = ContractConfig(variant, index_bits=index_bits(nest.reach()))
     if variant == "naive":
         return replace(config, block=Block(nest.outputs, filter=None if nest.depth else ()))
@@ -97,6 +152,9 @@ def contraction_candidates(contraction: Contraction, nest: Nest, target: Target)
         for rows, unroll in itertools.product({block.rows, 2 * block.rows, ceil_div(block.rows, 2)}, (1, 2, 4, 8)):
             own = replace(block, rows=rows if block.row else 1, unroll=unroll if block.filter is None else 1)
             yield _with_block(default, nest, own, target)
+    elif default.variant == "wgmma":
+        for tile, cluster in itertools.product(_WARPGROUP_TILES, (1, 2)):
+            yield replace(default, tile=tile, cluster=cluster)
     else:
         for tile in _tiles(contraction, nest, target, default.variant):
             if 2 * tile.rows * tile.columns >= default.tile.rows * default.tile.columns:

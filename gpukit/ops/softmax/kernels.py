@@ -12,7 +12,7 @@ from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Value, maximum
 from gpukit.ptx.vectors import Vector
 from gpukit.targets import WARP
-from gpukit.tiles.rows import RunningSum, exp_difference, normaliser, rescale
+from gpukit.tiles.rows import RunningSum, exp_difference, rescale
 
 
 def _scores(spans: Sequence[Span], loaded: Sequence[Vector]) -> list[list[Value]]:
@@ -35,7 +35,7 @@ def naive(spec: SoftmaxSpec) -> Built:
         (span,) = row.body(column)
         total += exp_difference(span.scores(span.load()), largest)[0].to(F64)
     k.phase("Normalise")
-    factor = normaliser(total.to(working))
+    factor = row.conclude(largest, total.to(working))
     with k.loop(0, row.length) as column:
         (span,) = row.body(column)
         span.write(exp_difference(span.scores(span.load()), largest), factor)
@@ -49,10 +49,10 @@ def on_chip(spec: SoftmaxSpec) -> Built:
     k, team = matrix.k, matrix.team
 
     k.phase("Load")
-    rows = [[*row.body(), *row.ends()] for row in matrix.own_rows()]
-    loaded = [[span.load() for span in spans] for spans in rows]
+    rows = {row: [*row.body(), *row.ends()] for row in matrix.own_rows()}
+    loaded = [[span.load() for span in spans] for spans in rows.values()]
 
-    for spans, vectors in zip(rows, loaded, strict=True):
+    for (row, spans), vectors in zip(rows.items(), loaded, strict=True):
         k.phase("Scale and mask; exponentials against the warp's maximum")
         scores = _scores(spans, vectors)
         warp_max = team.max([*chain(*scores)])
@@ -60,7 +60,8 @@ def on_chip(spec: SoftmaxSpec) -> Built:
         row_max, row_sum = team.merge_warps(warp_max, team.sum([*chain(*weights)]))
 
         k.phase("Normalise and store")
-        factor = normaliser(row_sum) if team.size <= WARP else rescale(normaliser(row_sum), warp_max, row_max)
+        factor = row.conclude(row_max, row_sum)
+        factor = factor if team.size <= WARP else rescale(factor, warp_max, row_max)
         for span, values in zip(spans, weights, strict=True):
             span.write(values, factor)
     return k.finish()
@@ -93,7 +94,7 @@ def online(spec: SoftmaxSpec) -> Built:
 
     k.phase("Merge the threads'")
     row_max, row_sum = running.merged(team)
-    factor = normaliser(row_sum)
+    factor = row.conclude(row_max, row_sum)
 
     k.phase("Second pass: normalise and store")
     for span, scores in zip(ends, end_scores, strict=True):

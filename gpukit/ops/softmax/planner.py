@@ -1,6 +1,6 @@
 """Shares a row among threads: part of a warp for a narrow one, a block for a wide one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from gpukit.dtypes import F64, UNSIGNED
@@ -8,7 +8,7 @@ from gpukit.layouts import Axis, Layout, Layouts, merge_axes, shared_axes, vecto
 from gpukit.ops.problem import Config, require
 from gpukit.ops.softmax import kernels
 from gpukit.ops.softmax.row import Share, SoftmaxSpec
-from gpukit.plan import Plan
+from gpukit.plan import AddressOf, Argument, Plan
 from gpukit.sizes import ceil_div, larger, next_power_of_two
 from gpukit.targets import MAX_BLOCK_THREADS, WARP, Target
 from gpukit.tiles.indexing import Tiling, index_bits
@@ -104,9 +104,18 @@ def softmax_candidates(layouts: Layouts, target: Target) -> Iterator[SoftmaxConf
                 yield replace(online, share=replace(online.share, team=team, stashed=max(1, min(own, stashed))))
 
 
-def plan_softmax(layouts: Layouts, scale: float, causal: str | None, target: Target, config: SoftmaxConfig) -> Plan:
+def plan_softmax(
+    layouts: Layouts,
+    scale: float,
+    causal: str | None,
+    target: Target,
+    config: SoftmaxConfig,
+    buffers: Mapping[str, AddressOf] | None = None,
+    gain: float = 1.0,
+) -> Plan:
+    """`layouts` may have an `lse` too, with one element for each row."""
     x, y, share = layouts["x"], layouts["y"], config.share
-    if x.count == 0:
+    if layouts.get("lse", x).count == 0:
         return Plan()
     operands = {"x": x, "y": y} | ({"mask": layouts["mask"].broadcast(x.shape)} if "mask" in layouts else {})
     require(_has_vectors(x, x, share) and _has_vectors(y, x, share), f"aligned vectors of {share.width} elements")
@@ -117,6 +126,8 @@ def plan_softmax(layouts: Layouts, scale: float, causal: str | None, target: Tar
     walked = dict(operands)
     if causal:  # a row's number along the second-last axis is one more offset to work out
         walked["query"] = replace(x, strides=tuple(int(axis == x.rank - 2) for axis in range(x.rank)))
+    if lse := layouts.get("lse"):
+        walked["lse"] = replace(x, strides=(*lse.strides, 0))
     axes = merge_axes(shared_axes(*walked.values())[:-1]) or [Axis(1, (0,) * len(walked))]
     tiling = Tiling.of(tuple(walked), axes, (1,) * len(axes), config.index_bits)
     rows = tiling.count(axes)
@@ -132,9 +143,11 @@ def plan_softmax(layouts: Layouts, scale: float, causal: str | None, target: Tar
         tiling=tiling,
         share=share,
         threads=max(share.team, _BLOCK_THREADS if config.variant != "online" else 0),
+        gain=gain,
     )
     built = {"naive": kernels.naive, "on-chip": kernels.on_chip, "online": kernels.online}[config.variant](spec)
-    arguments = {
+    arguments: dict[str, Argument] = {
+        **(buffers or {}),
         "rows": rows,
         "cols": cols,
         "scale": scale,

@@ -10,8 +10,9 @@ from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Condition, Value, all_of, maximum, minimum, select
 from gpukit.ptx.vectors import Vector
 from gpukit.targets import Target
+from gpukit.tiles.exponential import log_of_sum
 from gpukit.tiles.indexing import Axes, Tiling, scaled
-from gpukit.tiles.rows import Team, scale_and_mask, write_scaled
+from gpukit.tiles.rows import Team, normaliser, scale_and_mask, write_scaled
 
 LEAST_REGISTERS = 64  # all that a block of 1024 threads can have
 
@@ -38,6 +39,7 @@ class SoftmaxSpec:
     tiling: Tiling  # of the rows
     share: Share
     threads: int
+    gain: float = 1.0  # multiplies the result
 
     @property
     def rows_per_block(self) -> int:
@@ -77,6 +79,7 @@ class Matrix:
             name: 1 if name in spec.contiguous else k.parameter(f"{name}_column_stride", I64, "in elements")
             for name in self.pointers
         }
+        self.lse = k.output("lse", self.scale.dtype, "of each row") if "lse" in spec.tiling.operands else None
         self.axes = Axes(k, spec.tiling)
 
     def own_rows(self) -> list["Row"]:
@@ -91,6 +94,7 @@ class Row:
     def __init__(self, matrix: Matrix, number: Value) -> None:
         self.matrix, self.share = matrix, matrix.spec.share
         place, width = matrix.axes.locate(number), self.share.width
+        self._number, self._place = number, place
         self.starts = {name: pointer + place.offset(name) for name, pointer in matrix.pointers.items()}
         self.member = matrix.team.member.to(matrix.index)
         self.length = self.visible = select(number < matrix.rows, matrix.cols, 0)
@@ -109,6 +113,14 @@ class Row:
         return [
             Span(self, column, turn * team * width, width, left > turn * team) for turn in range(self.share.vectors)
         ]
+
+    def conclude(self, row_max: Value, row_sum: Value) -> Value:
+        """Writes any log-sum-exp, and returns what normalises the exponentials."""
+        spec = self.matrix.spec
+        if self.matrix.lse:
+            first = (self._number < self.matrix.rows) & (self.member == 0)
+            (self.matrix.lse + self._place.offset("lse")).store(row_max + log_of_sum(row_sum), first)
+        return normaliser(row_sum) if spec.gain == 1 else normaliser(row_sum) * spec.gain
 
     def ends(self) -> list["Span"]:
         """This thread's one element of the head or the tail."""
