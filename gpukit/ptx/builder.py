@@ -13,7 +13,7 @@ Python runs at build time, so its loops unroll and its branches choose what is e
 
 import re
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -217,6 +217,16 @@ class Kernel:
             self.code.emit("bra", top, guard=guard(counter < stop))
         self._last_when = None
 
+    @contextmanager
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """Like `while`. The condition is worked out before each round."""
+        top = self.code.label("loop")
+        with self.when(condition()):
+            self.code.body.append(ir.Label(top))
+            yield
+            self.code.emit("bra", top, guard=guard(condition()))
+        self._last_when = None
+
     def exit(self, where: Condition = None) -> None:
         self.code.emit("ret", guard=guard(where))
 
@@ -257,7 +267,9 @@ class Kernel:
         parameters = tuple(map(_declaration, self._parameters))
         prologue = (ir.Comment("Parameters"), *self.code.prologue, *addresses)
         body = (*declarations, *prologue, *self.code.body, ir.Instruction("ret"))
-        directives = {"reqntid": (self.threads,), "minnctapersm": (self._blocks_per_sm,)}
+        # Told the exact size, ptxas drops the shuffle that marks a warp's number as uniform, and then spills.
+        block_size = "maxntid" if self.code.suffix else "reqntid"
+        directives = {block_size: (self.threads,), "minnctapersm": (self._blocks_per_sm,)}
         directives["reqnctapercluster"] = (self.cluster if self.cluster > 1 else 0,)
         function = ir.Function(self.name, True, parameters, body, (), {n: v for n, v in directives.items() if v[0]})
         variables = (ir.Variable("shared", "b8", _DYNAMIC_SHARED, None, widest, extern=True),) if dynamic else ()

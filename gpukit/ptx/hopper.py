@@ -102,11 +102,11 @@ class Tensor:
         else:
             self.code.emit(f"{opcode}.multicast::cluster", *operands, 2**blocks - 1)
 
-    def store(self, source: Pointer, coordinates: Sequence[Value], where: Condition) -> None:
+    def store(self, source: Pointer, coordinates: Sequence[Value]) -> None:
         """As a group of its own: see `wait_for_stores`."""
         opcode = f"cp.async.bulk.tensor.{len(coordinates)}d.global.shared::cta.bulk_group"
-        self.code.emit(opcode, self._box(coordinates), source.address, guard=guard(where))
-        self.code.emit("cp.async.bulk.commit_group", guard=guard(where))
+        self.code.emit(opcode, self._box(coordinates), source.address)
+        self.code.emit("cp.async.bulk.commit_group")
 
 
 def wait_for_stores(k: Kernel, pending: int) -> None:

@@ -82,6 +82,16 @@ class Pointer:
             raise BuildError(f"cannot store {value.dtype} through a pointer to {self.dtype}")
         self.base.code.emit(f"st.{self.space}.{suffix}", self.address, source, guard=guard(where))
 
+    def fetch_add(self, value: Value | float) -> Value:
+        """Adds atomically, and returns what was there."""
+        self._check_writable()
+        if self.dtype.size < WORD_BYTES:
+            raise BuildError(f"an atomic addition takes 32 or 64 bits, not {self.dtype}")
+        code, name = self.base.code, f"{'f' if self._scalar.is_float else 'u'}{self.dtype.bits}"
+        before = Value(code, code.register(self.dtype), self.dtype)
+        code.emit(f"atom.{self.space}.add.{name}", before.register, self.address, operand(value, self.dtype))
+        return before
+
     def copy_async(self, source: "Pointer", count: int, zero: Condition = None, where: Condition = None) -> None:
         """Start copying `count` elements here. Threads in `zero` read nothing and write zeros."""
         size, code = count * self.dtype.size, self.base.code

@@ -27,11 +27,11 @@ class OnlineSoftmax:
         """While a product into `out` is in flight, put off `rescale` until it has landed."""
         peaks = [fold(maximum, row) * self.factor for row in scores.rows]
         outgrown = [peak > reference + _SLACK for peak, reference in zip(peaks, self.references, strict=True)]
-        self._raised, self._corrections = (
+        self.has_risen, self._corrections = (
             vote(fold(operator.or_, outgrown), "any"),
             [self.k.var(1.0, F32) for _ in peaks],
         )
-        with self.k.when(self._raised):
+        with self.k.when(self.has_risen):
             for peak, reference, total, correction in zip(
                 peaks, self.references, self.sums, self._corrections, strict=True
             ):
@@ -40,15 +40,15 @@ class OnlineSoftmax:
                 total *= correction
                 reference.set(raised)
             if rescale:
-                self.out.scale(self._corrections)
+                self.rescale()
         weights = [exp2_difference(row, self.factor, r) for row, r in zip(scores.rows, self.references, strict=True)]
         for total, row in zip(self.sums, weights, strict=True):
             total += fold(operator.add, row)
         return weights
 
     def rescale(self) -> None:
-        with self.k.when(self._raised):
-            self.out.scale(self._corrections)
+        """Needed only if a reference `has_risen`."""
+        self.out.scale(self._corrections)
 
     def finish(self) -> tuple[list[Value], list[Value]]:
         """For each row, what normalises `out`, and the natural log of the sum of exponentials."""

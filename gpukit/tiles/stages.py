@@ -41,10 +41,19 @@ class Stages:
         self._parity ^= wraps.to(I32)
         return stage
 
+    def _claim(self) -> Value:
+        self._empty(self._stage).wait(self._parity ^ 1)  # on the first lap, this passes at once
+        return self._advance()
+
+    @contextmanager
+    def writing(self) -> Iterator[Value]:
+        """For a stage that the producer fills with its own stores."""
+        yield (stage := self._claim())
+        self._full(stage).arrive()
+
     def fill(self) -> tuple[Value, MBarrier]:
         """Waits for the next stage to be empty. Returns it, and the barrier that its copies must report to."""
-        self._empty(self._stage).wait(self._parity ^ 1)  # on the first lap, this passes at once
-        full = self._full(stage := self._advance())
+        full = self._full(stage := self._claim())
         full.arrive_expecting(self.stage_bytes)
         return stage, full
 
@@ -104,15 +113,3 @@ class Roles:
             hopper.wait_for_stores(k, 0)
         if k.cluster > 1:  # a block's barriers must outlive its peers' arrivals
             self._meet()
-
-
-@contextmanager
-def own_tiles(k: Kernel, count: Value) -> Iterator[Value]:
-    """A persistent cluster's share of `count` tiles. Rounds go forwards and backwards in turn,
-    which evens out the work when tiles come longest first."""
-    clusters, own = k.blocks // k.cluster, k.block // k.cluster
-    place = k.var(own)
-    with k.loop(0, count, clusters) as first:
-        with k.when(first + place < count):
-            yield first + place
-        place.set(clusters - 1 - place)

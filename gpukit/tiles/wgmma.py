@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from gpukit.dtypes import I64, DType
+from gpukit.dtypes import I64, U32, DType
 from gpukit.layouts import Layout
 from gpukit.ptx import hopper
 from gpukit.ptx.builder import Kernel
 from gpukit.ptx.hopper import Described, MBarrier, Tensor
 from gpukit.ptx.pointers import Pointer
-from gpukit.ptx.values import Value
+from gpukit.ptx.values import Value, constant
 from gpukit.ptx.vectors import Vector
 from gpukit.targets import VECTOR_BYTES
 from gpukit.tensor_maps import TensorMap
@@ -52,18 +52,18 @@ class Panels:
             target = self.start + first * PANEL + across * self.rows
             tensor.load(target, [*outer, row + first, column + across], landed, blocks)
 
-    def operand(self, is_k_major: bool, first: Value | int = 0) -> Steps:
+    def operand(self, is_k_major: bool, copy: Value | int = 0, first: Value | int = 0) -> Steps:
         """From M or N position `first` on, which is a multiple of 64."""
-        start = self.start + first * (PANEL if is_k_major else self.rows)
-        panel_bytes = self.rows * SWIZZLE_BYTES
-        # Addresses and offsets are in units of 16 bytes. The top bits select the 128-byte swizzle.
-        fixed = 1 << 62 | _PATTERN_BYTES // 16 << 32 | (1 if is_k_major else panel_bytes // 16) << 16
-        descriptor = (((start.base + start.offset) & 0x3FFFF) >> 4).to(I64) | fixed
+        start, panel_bytes = self.start + first * (PANEL if is_k_major else self.rows), self.rows * SWIZZLE_BYTES
+        # Addresses and offsets are in units of 16 bytes. Only the low word moves. The top bits select the swizzle.
+        low = ((start.base + start.offset & 0x3FFFF) >> 4) + ((1 if is_k_major else panel_bytes // 16) << 16)
+        low, high = low + copy * (self.size // 16), constant(low.code, 1 << 30 | _PATTERN_BYTES // 16, U32)
 
         def at(step: int) -> Described:
             panel, within = divmod(step * MMA_K, PANEL)
             offset = panel * panel_bytes + 2 * within if is_k_major else step * MMA_K * SWIZZLE_BYTES
-            return Described(descriptor + offset // 16, start.dtype, is_k_major)
+            (descriptor,) = Vector(I64, 1, ((low + offset // 16).to(U32), high)).to(I64)
+            return Described(descriptor, start.dtype, is_k_major)
 
         return at
 
@@ -106,7 +106,8 @@ class Outlet:
                 hopper.store_matrices(tile.at(k.lane % 16, k.lane // 16, across=2 * step), vector)
             hopper.fence_for_tma(k)
             k.warp_barrier()
-            self.tensor.store(start, [*outer, row, column + panel * PANEL], where=k.lane == 0)
+            with k.when(hopper.elect(k)):
+                self.tensor.store(start, [*outer, row, column + panel * PANEL])
 
 
 def panel_map(buffer: str, layout: Layout, rows: int) -> TensorMap:

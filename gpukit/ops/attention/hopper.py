@@ -1,7 +1,7 @@
 """Fused attention on wgmma. Each warpgroup owns 64 queries, and does its softmax while the tensor cores work."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -16,7 +16,8 @@ from gpukit.ptx.vectors import Vector
 from gpukit.targets import WARP
 from gpukit.tiles.mma import MMA_K, MMA_M, Accumulator, as_a_fragments
 from gpukit.tiles.online import OnlineSoftmax
-from gpukit.tiles.stages import Roles, Stages, own_tiles
+from gpukit.tiles.schedule import RoundRobin
+from gpukit.tiles.stages import Roles, Stages
 from gpukit.tiles.wgmma import GROUP_ROWS, Outlet, Panels, start_product
 
 
@@ -39,13 +40,15 @@ class _Stream:
 
 
 @contextmanager
-def _each_tile(given: Parameters, spec: AttentionSpec, warp: Value) -> Iterator[tuple[Work, Band, Value, Value]]:
+def _each_tile(
+    given: Parameters, spec: AttentionSpec, warp: Value, numbers: AbstractContextManager[Value]
+) -> Iterator[tuple[Work, Band, Value, Value]]:
     """Yields where a tile's keys stop, and how far back they go.
 
     Keys are taken newest first, in steps that end exactly at the last one. So nothing past kv_len is ever
     read, and it is the oldest step that hangs over, below key 0, where the TMA gives zeros.
     """
-    with own_tiles(given.k, given.size("all_tiles")) as number:
+    with numbers as number:
         work = Work(given, spec, number, warp)
         with given.k.when(work.exists):
             band, (first, last) = given.band(work.batch), work.queries(work.first_row, spec.tiles.queries)
@@ -85,17 +88,20 @@ class _Turns:
 
 
 @cache
-def specialised(spec: AttentionSpec, outlet_buffers: int) -> Built:
+def specialised(spec: AttentionSpec, outlet_buffers: int, schedule: type[RoundRobin]) -> Built:
     tiles, dim = spec.tiles, spec.dim
     doc = f"o = softmax(scale * q k^T) v for head dim {dim}, in tiles of {tiles.queries} x {tiles.keys}."
     k = Kernel("attention", spec.target, tiles.warps * WARP + WARPGROUP, doc, "min(all_tiles, SMs)", registers=255)
     given, q = Parameters(k, spec.limits, spec.kv_len), _Stream.of(k, spec, "q", tiles.queries, 1)
     keys, values = (_Stream.of(k, spec, name, tiles.keys, tiles.stages) for name in "kv")
     outlet = Outlet(k, Tensor(k, "o", "shaped as q"), spec.dtype, tiles.warps, outlet_buffers)
-    roles = Roles(k, [q.stages, keys.stages, values.stages], [q.tensor, keys.tensor, values.tensor, outlet.tensor])
+    order = schedule(k, given.size("all_tiles"))
+    roles = Roles(
+        k, [q.stages, keys.stages, values.stages, *order.rings], [q.tensor, keys.tensor, values.tensor, outlet.tensor]
+    )
 
     k.phase("Produce")
-    with roles.producer(), _each_tile(given, spec, roles.warp) as (work, _, stop, reach):
+    with roles.producer(), _each_tile(given, spec, roles.warp, order.tiles(producing=True)) as (work, _, stop, reach):
         keys.fetch(work.batch, work.kv_head, stop - tiles.keys)
         q.fetch(work.batch, work.head, work.first_row)
         values.fetch(work.batch, work.kv_head, stop - tiles.keys)
@@ -105,7 +111,7 @@ def specialised(spec: AttentionSpec, outlet_buffers: int) -> Built:
 
     with roles.consumer():
         turns = _Turns(k, roles)
-        with turns.taken(), _each_tile(given, spec, roles.warp) as (work, band, stop, reach):
+        with turns.taken(), _each_tile(given, spec, roles.warp, order.tiles()) as (work, band, stop, reach):
             out, softmax = _attend(work, band, stop, reach, (q, keys, values), roles, turns)
             k.phase("Normalise and store")
             factors, log_sums = softmax.finish()
@@ -123,13 +129,13 @@ def _attend(
     scores, out = Accumulator.undefined(k, MMA_M, step), Accumulator.zeros(k, MMA_M, spec.dim)
     softmax, own_queries = OnlineSoftmax(k, out, work.exponent_factor), work.queries(work.warp_row, MMA_M)
     weights = [[k.var(None, U32) for _ in range(4)] for _ in range(step // MMA_K)]  # P, as an A operand
-    q_stage, q_operand = q.stages.take(), q.tiles.operand(True, roles.group * GROUP_ROWS)
+    q_stage, q_operand = q.stages.take(), q.tiles.operand(True, first=roles.group * GROUP_ROWS)
 
     def start_scores(stage: Value) -> None:
-        start_product(k, scores, q_operand, keys.tiles.copy(stage).operand(True), spec.dim, keep=False)
+        start_product(k, scores, q_operand, keys.tiles.operand(True, stage), spec.dim, keep=False)
 
     def start_output() -> Value:
-        v_operand = values.tiles.copy(stage := values.stages.take()).operand(False)
+        v_operand = values.tiles.operand(False, stage := values.stages.take())
         start_product(k, out, lambda at: Vector(spec.dtype, 8, tuple(weights[at])), v_operand, step, keep=True)
         return stage
 
@@ -157,9 +163,12 @@ def _attend(
         hopper.wait_for_products(k, 1)
         keys.stages.release(k_stage)
         rows = weigh(stop - done - step)
+        # The branch comes first: with none in between, ptxas would hoist the wait above the exponentials.
+        with k.when(softmax.has_risen):
+            hopper.wait_for_products(k, 0)
+            softmax.rescale()
         hopper.wait_for_products(k, 0)
         values.stages.release(v_stage)
-        softmax.rescale()
         hold(rows)
 
     k.phase("The last P V")

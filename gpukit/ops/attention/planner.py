@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gpukit.dtypes import F32, UNSIGNED
+from gpukit.dtypes import F32, I32, UNSIGNED
 from gpukit.layouts import Layout, Layouts
 from gpukit.ops.attention import merge
 from gpukit.ops.attention.hopper import specialised
@@ -16,6 +16,7 @@ from gpukit.plan import AddressOf, Argument, Plan
 from gpukit.sizes import ceil_div, fixed, larger, smaller
 from gpukit.targets import Target
 from gpukit.tiles.indexing import Divisor
+from gpukit.tiles.schedule import COUNTER, FirstFree, RoundRobin, reset_counter
 from gpukit.tiles.wgmma import PANEL, Outlet, panel_map
 
 _AXES = ("batch", "head", "row", "column")
@@ -94,7 +95,10 @@ def plan_fused(
     arguments |= {name: panel_map(buffers[name], layouts[name], rows) for name, rows in heights.items()}
     room = target.block_shared_bytes - _BARRIER_BYTES - config.tiles.shared_bytes(spec.dim)
     outlets = 2 if room >= 2 * config.tiles.queries * PANEL * spec.dtype.size and spec.dim > PANEL else 1
-    return before + Plan((specialised(spec, outlets).launch(smaller(all_tiles, target.gpu.sms), arguments),)) + after
+    if config.balanced:
+        before += Plan((reset_counter(target).launch(1, {}),), {COUNTER: I32.size})
+    built = specialised(spec, outlets, FirstFree if config.balanced else RoundRobin)
+    return before + Plan((built.launch(smaller(all_tiles, target.gpu.sms), arguments),)) + after
 
 
 def _decoding(spec: AttentionSpec, layouts: Layouts, splits: int, arguments: dict[str, Argument]) -> Plan:

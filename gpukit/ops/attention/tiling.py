@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpukit.errors import UnsupportedError
 from gpukit.layouts import Layouts
@@ -37,6 +37,7 @@ _MOST_SPLITS = 256
 class AttentionConfig(Config):
     tiles: Tiles = _SHORT[0]
     splits: int = 1  # of the keys, when decoding
+    balanced: bool = False  # for wgmma: whether blocks draw their tiles from a counter
     steps: Steps | None = None  # for the unfused variant
 
 
@@ -74,7 +75,8 @@ def _resident_blocks(tiles: Tiles, dim: int, target: Target) -> int:
 def _fused(layouts: Layouts, target: Target) -> AttentionConfig:
     *_, seq, dim = layouts["q"].shape
     crowded = dim > 128 or "mask" in layouts or target.sm < 80
-    choices: tuple[Tiles, ...] = _SHORT if seq <= _SHORT[0].queries else _FLAT if crowded else _TALL + _FLAT
+    tall = () if crowded else _TALL if dim <= 112 else _TALL[1:] if dim == 128 else ()  # the others spill
+    choices: tuple[Tiles, ...] = _SHORT if seq <= _SHORT[0].queries else tall + _FLAT
     if target.sm < 80:  # registers hold the next step's K and V
         choices = tuple(tiles for tiles in choices if tiles.keys * dim <= 1024 * tiles.warps)
     best = max(choices, key=lambda tiles: min(_resident_blocks(tiles, dim, target) * tiles.warps, _RESIDENT_WARPS))
@@ -107,7 +109,9 @@ def _specialised(layouts: Layouts, target: Target, causal: bool) -> AttentionCon
         steps = keys / tiles.keys if causal else ceil_div(seq_kv, tiles.keys)
         return (max(waves, 1) if causal else math.ceil(waves)) * (tiles.queries + 32) * (steps + 1) * (tiles.keys + 16)
 
-    return AttentionConfig("wgmma", min(_WGMMA[dim], key=time))
+    tiles = min(_WGMMA[dim], key=time)
+    queued = batch * heads * ceil_div(seq, tiles.queries) > target.gpu.sms
+    return AttentionConfig("wgmma", tiles, balanced=queued and (causal or "kv_len" in layouts))
 
 
 def configure_fused(layouts: Layouts, target: Target, variant: str, causal: bool) -> AttentionConfig:
@@ -124,7 +128,7 @@ def attention_candidates(default: AttentionConfig) -> Iterator[AttentionConfig]:
             yield AttentionConfig("decode", Tiles(tiles.warps, MMA_M, keys, stages), count)
     elif default.variant == "wgmma":
         for warps, keys, stages in itertools.product((8, 12), (64, 96, 128, 160, 176, 192), (2, 3)):
-            yield AttentionConfig("wgmma", Tiles(warps, MMA_M, keys, stages))
+            yield replace(default, tiles=Tiles(warps, MMA_M, keys, stages))
     elif default.variant == "fused":
         for warps, rows, keys in itertools.product((4, 8), (16, 32), (32, 48, 64, 96, 128)):
             yield AttentionConfig("fused", Tiles(warps, rows, keys))

@@ -15,7 +15,8 @@ from gpukit.ptx.hopper import WARPGROUP, MBarrier, Tensor
 from gpukit.ptx.values import Value, fma
 from gpukit.targets import WARP
 from gpukit.tiles.mma import MMA_M, Accumulator
-from gpukit.tiles.stages import Roles, Stages, own_tiles
+from gpukit.tiles.schedule import RoundRobin
+from gpukit.tiles.stages import Roles, Stages
 from gpukit.tiles.wgmma import GROUP_ROWS, Outlet, Panels, start_product
 
 OUTLET_BUFFERS = 2
@@ -50,7 +51,7 @@ class _Source:
 def _each_tile(frame: Frame, tile: Tile) -> Iterator[_Corner]:
     """A cluster's blocks take tiles one below another. One that lies past the end still fetches for its peers."""
     k = frame.k
-    with own_tiles(k, frame.parameter("tiles", "of a cluster each")) as number:
+    with RoundRobin(k, frame.parameter("tiles", "of a cluster each")).tiles() as number:
         outer, row, column = banded_tile(frame, number, tile.rows * k.cluster, tile.columns)
         with k.when(row < frame.total("rows")):
             yield _Corner(outer.coordinates, row + k.rank * tile.rows, column)
@@ -79,8 +80,8 @@ def specialised(spec: NestSpec, tile: Tile, cluster: int) -> Built:
         sums, before = Accumulator.undefined(k, MMA_M, tile.columns), k.var(0, I32)
         with k.loop(0, depth, tile.depth, at_least_once=True) as position:
             stage = stages.take()
-            left = a.tiles.copy(stage).operand(a.is_k_major, roles.group * GROUP_ROWS)
-            start_product(k, sums, left, b.tiles.copy(stage).operand(b.is_k_major), tile.depth, keep=position > 0)
+            left = a.tiles.operand(a.is_k_major, stage, roles.group * GROUP_ROWS)
+            start_product(k, sums, left, b.tiles.operand(b.is_k_major, stage), tile.depth, keep=position > 0)
             hopper.wait_for_products(k, 1)
             stages.release(before, where=position > 0)
             before.set(stage)
