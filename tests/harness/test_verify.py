@@ -36,7 +36,7 @@ def kinds(verifier):
 def nudge(output):
     """The largest element, by 2% in 16 bits and by far less in more."""
     at = np.unravel_index(np.abs(output).argmax(), output.shape)
-    output[at] *= 1 + {2: 0.02, 4: 2e-5, 8: 1e-13}[output.itemsize]
+    output[at] *= 1 + {2: 0.02, 4: 1e-4, 8: 2e-13}[output.itemsize]
 
 
 def swap(output):

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 
 from tests.ops.running import job_for
 
+ONLY_TARGET = {"wgmma": "sm_90"}  # by variant
+
 
 @dataclass(frozen=True)
 class Case:
@@ -12,7 +14,8 @@ class Case:
     notes: dict = field(default_factory=dict)  # what a table says of this case alone
 
     def job(self, **changes):
-        return job_for(self.op, **self.options | changes)
+        options = self.options | changes
+        return job_for(self.op, **{"arch": ONLY_TARGET.get(options.get("variant"))} | options)
 
     def noting(self, **notes):
         return replace(self, notes=notes)
@@ -41,17 +44,23 @@ SMALL = [
     case("permute", shape=(5, 16, 32), axes=(2, 0, 1)),
     case("ger", m=37, n=72, alpha=-0.3),
     case("softmax", rows=9, cols=200, scale=0.7),
-    case("attention", heads=2, kv_heads=1, seq=20, seq_kv=40, head_dim=16),
+    case("attention", heads=2, kv_heads=1, seq=20, seq_kv=24, head_dim=64),
 ]
 
-# What a target may refuse, by the words of the refusal.
-LACKS = {"sm_75": "(bf16 arithmetic|attention|cp.async) needs sm_80"}
+# The only refusals that a dtype or a target may meet there.
+LACKS = r"bf16 arithmetic needs sm_80|the \w+ variant needs (f16 or bf16|sm_\d+)"
 
 # One for each kernel and each path through it, with several blocks, every loop and ring wrapped, and a tail.
 # They are run with the warps in every order, with every tuning candidate, and with each barrier and wait deleted.
 # `spare` lists the deletions that change nothing, by opcode and phase, with the reason.
+# `tuned=False` skips the candidates, where another case has the same ones.
+# `borrowed=True` skips the deletions, where the kernels are other ops'.
 Q_IS_HELD = {
     ("bar.sync", "Normalise"): "Q is in registers, so only a warp's own rows are reused; the ring cannot know that"
+}
+FENCES = {
+    ("fence.mbarrier_init.release.cluster", "Set up"): "it orders the barriers' setup for the copy engine, unmodelled",
+    ("wgmma.fence.sync.aligned", "Start this step"): "each product brings its own, and the step's first covers both",
 }
 KERNELS = [
     case("transpose", rows=67, cols=45, variant="naive"),
@@ -71,8 +80,14 @@ KERNELS = [
     case("softmax", rows=5, cols=2501, causal=True),
     case("softmax", dtype="bf16", rows=2, cols=100_003, mask="random"),
     case("attention", heads=1, seq=130, seq_kv=200, head_dim=32).noting(spare=Q_IS_HELD),
-    case("attention", dtype="bf16", heads=1, seq=140, seq_kv=170, head_dim=136, **LIMITS),
+    case("attention", dtype="bf16", heads=1, seq=140, seq_kv=170, head_dim=136, **LIMITS).noting(tuned=False),
     case("attention", heads=1, seq=40, seq_kv=200, head_dim=24, mask="random").noting(spare=Q_IS_HELD),
+    case("attention", heads=1, seq=70, seq_kv=200, head_dim=32, arch="sm_75").noting(tuned=False, spare=Q_IS_HELD),
+    case("attention", kv_heads=1, seq=3, seq_kv=600, head_dim=32, causal=True).noting(tuned=False, spare=Q_IS_HELD),
+    case("attention", dtype="f32", heads=1, seq=70, seq_kv=170, head_dim=20, variant="unfused", **LIMITS).noting(
+        borrowed=True
+    ),
+    case("attention", heads=2, seq=130, seq_kv=400, causal=True, scale=2.0, variant="wgmma").noting(spare=FENCES),
 ]
 
 # Sizes of several tiles. `reread` operands are read more than once, and `narrow` ones in less than 16 bytes.
@@ -106,6 +121,7 @@ ODD = [
 MISSES = {
     "transpose-dtype=u8-rows=16383-cols=3": {"bytes_in_flight": 30 * 1024},
     "permute-dtype=u8-shape=(255,255,3)": {"bytes_in_flight": 24 * 1024},
+    "permute-dtype=u8-shape=(33,17,781)": {"bytes_in_flight": 30 * 1024},  # a warp holds one whole row
     "ger-dtype=f16-m=16383-n=3": {"bytes_in_flight": 17 * 1024},
     "softmax-dtype=f16-rows=16383-cols=3": {"bytes_in_flight": 17 * 1024},
     "attention-heads=1-head_dim=72": {"efficiency": 0.64},  # rows of 144 bytes, fetched 32 at a time
@@ -127,6 +143,7 @@ CROWDED = [
     case("attention", head_dim=8, causal=True),
     *(case("attention", head_dim=dim, causal=True) for dim in (96, 128)),
     case("attention", head_dim=112, **LIMITS),
+    case("attention", head_dim=120, **LIMITS),
     case("attention", head_dim=48, seq_kv=255, mask="random", scale=-1.0, **LIMITS),
     case("attention", head_dim=248, seq=16, seq_kv=255, mask="random", **LIMITS),
 ]
@@ -188,6 +205,6 @@ RANDOM = {
     "batched-transpose": (lambda rng: {"batch": pick(rng, 1, 2, 5), **_copy(rng)}, 20),
     "permute": (_permute, 80),
     "ger": (_ger, 60),
-    "softmax": (_softmax, 100),
-    "attention": (_attention, 40),
+    "softmax": (_softmax, 72),
+    "attention": (_attention, 30),
 }

@@ -7,6 +7,7 @@ import tempfile
 import numpy as np
 
 from gpukit.backends.choice import choose_backend
+from gpukit.backends.simulator import Simulator
 from gpukit.dtypes import dtype_named
 from gpukit.harness.jobs import Job
 from gpukit.harness.memory import allocate
@@ -56,6 +57,8 @@ def scattered(rng, values):
 
 def check(job, given=None, seed=0, on=None):
     """The same for a job that is planned already. Gives the whole run."""
+    if on is None and backend().name == "cuda" and job.target != backend().target:
+        on = Simulator(OWN_KERNELS)
     result = run_job(job, on or backend(), given, seed)
     assert result.verdict.findings == [], (job.problem, job.layouts, job.config)
     assert result.verdict.coverage == "full"

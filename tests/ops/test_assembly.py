@@ -20,7 +20,7 @@ def test_every_dtype_and_variant_assembles_or_names_what_the_target_lacks(case, 
             try:
                 job = case.job(arch=arch, variant=variant, dtype=dtype.name)
             except UnsupportedError as refusal:
-                assert arch in LACKS and re.match(LACKS[arch], str(refusal)), refusal
+                assert re.match(LACKS, str(refusal)), refusal
             else:
                 assert {assembly.warnings for assembly in job.assemblies()} == {()}
 

@@ -1,5 +1,6 @@
 """What holds for every op, over the tables in `cases`."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from gpukit.layouts import Layout
 from gpukit.ops import OPS
 from gpukit.plan import Buffer
 from tests.ops import cases
-from tests.ops.cases import KERNELS, RANDOM, SMALL, UNLISTED, pick
+from tests.ops.cases import KERNELS, LACKS, RANDOM, SMALL, UNLISTED, pick
 from tests.ops.running import check, scattered, sparse
 
 VARIANTS = [pytest.param(case, v, id=f"{case.op}-{v}") for case in SMALL for v in OPS[case.op].variants]
@@ -35,9 +36,13 @@ def test_the_tables_have_every_variant():
 @pytest.mark.parametrize(("case", "variant"), VARIANTS)
 def test_every_variant_in_every_dtype(case, variant):
     for dtype in OPS[case.op].dtypes:
-        job = case.job(dtype=dtype.name, variant=variant)
-        assert job.config.variant == variant
-        check(job)
+        try:
+            job = case.job(dtype=dtype.name, variant=variant)
+        except UnsupportedError as refusal:
+            assert re.match(LACKS, str(refusal)) and case.job(dtype=dtype.name).config.variant != variant
+        else:
+            assert job.config.variant == variant
+            check(job)
 
 
 @pytest.mark.parametrize("order", ["first-warp", "last-warp"])
@@ -50,7 +55,7 @@ def test_warps_may_run_in_any_order(case, order):
 def test_the_default_and_every_tuning_candidate(case):
     default = case.job()
     check(default)
-    if "variant" in case.options:
+    if "variant" in case.options or not case.notes.get("tuned", True):
         return
     jobs = []
     for config in dict.fromkeys(default.problem.candidates(default.layouts, default.target)):

@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 from gpukit.backends.simulator import Simulator
+from gpukit.harness.jobs import Job
 from gpukit.harness.running import OWN_KERNELS, run_job
-from tests.ops.cases import KERNELS
+from tests.ops.cases import KERNELS, ONLY_TARGET
 
 OPCODES = ("bar", "fence", "membar", r"mbarrier\.(?:arrive|\w+_wait)", r"\S+\.(?:commit_group|wait_|fence)")
 SYNCHRONISES = re.compile(rf" +(?:@\S+ )?((?:{'|'.join(OPCODES)})[^ ;]*)")
@@ -27,13 +28,19 @@ def mutants(job):
 
 
 def is_caught(job):
-    orders = ("lockstep", "first-warp", "last-warp")
-    return any(run_job(job, Simulator(replace(OWN_KERNELS, order=order))).verdict.findings for order in orders)
+    return bool(run_job(job, Simulator(OWN_KERNELS)).verdict.findings)
 
 
-@pytest.mark.parametrize("case", KERNELS, ids=str)
+def on_one_sm(case):
+    """A persistent kernel then takes every tile in one block, and so wraps its outer loop."""
+    job = case.job(arch=case.options.get("arch") or ONLY_TARGET.get(case.options.get("variant"), "sm_80"))
+    return Job.of(job.problem, replace(job.target, gpu=replace(job.target.gpu, sms=1)), job.config)
+
+
+@pytest.mark.parametrize("case", [case for case in KERNELS if not case.notes.get("borrowed")], ids=str)
 def test_each_deletion_is_caught_or_has_a_reason(case):
-    job, spare = case.job(arch=case.options.get("arch", "sm_80")), case.notes.get("spare", {})
+    job, spare = on_one_sm(case), case.notes.get("spare", {})
+    assert not is_caught(job)
     deletions = list(mutants(job))
     assert deletions or ".shared" not in "".join(job.ptx)
     unnoticed = [
