@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures the simulator on two kernels of the corpus, scaled up, with the sanitizer on.
+"""Measures the simulator on three kernels of the corpus, scaled up, with the sanitizer on.
 
     python scripts/simulator-speed.py [--scale N]
 
@@ -13,6 +13,7 @@ import sys
 import time
 import tracemalloc
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +22,12 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from gpukit.backends.simulator import Simulator  # noqa: E402
-from gpukit.dtypes import UNSIGNED  # noqa: E402
+from gpukit.dtypes import F16, UNSIGNED  # noqa: E402
+from gpukit.harness.launch_files import read_launch_file  # noqa: E402
 from gpukit.plan import AddressOf, Buffer, Entry, Launch, Parameter, Plan  # noqa: E402
 from gpukit.ptx.parser import parse_module  # noqa: E402
 from gpukit.sim.program import link  # noqa: E402
+from gpukit.tensor_maps import TensorMap  # noqa: E402
 
 RUNS = 3
 Case = tuple[Launch, dict[str, Buffer], Callable[[int], float]]  # the last gives the work from the instructions
@@ -53,6 +56,19 @@ def matmul(scale: int) -> Case:
     return launch, buffers, lambda instructions: 2 * m * n * k / 1e9
 
 
+def wgmma(scale: int) -> Case:
+    m, n, k = 1024 * scale, 1024, 1024
+    a, b = (np.random.default_rng(0).standard_normal(shape).astype("f2") for shape in ((m, k), (n, k)))
+    buffers = {"a": Buffer(a), "b": Buffer(b), "c": Buffer(np.ones((m, n), "f2"), defined=False)}
+    maps = (
+        TensorMap(name, F16, buffer.array.shape, (buffer.array.shape[1], 1), (rows, 64), 128)
+        for (name, buffer), rows in zip(buffers.items(), (128, 32, 64), strict=True)
+    )
+    [launch] = read_launch_file(ROOT / "tests/corpus/cases/cluster-matmul").plan.launches
+    launch = replace(launch, grid=(128, 1, 1), arguments=(*maps, m // 128, n // 64, k // 64))
+    return launch, buffers, lambda instructions: 2 * m * n * k / 1e9
+
+
 def timed(launch: Launch, buffers: dict[str, Buffer]) -> tuple[float, int]:
     parse_module.cache_clear()
     link.cache_clear()
@@ -68,7 +84,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--scale", type=int, default=1)
     scale, missed = parser.parse_args().scale, False
-    for case, unit, target in ((transpose, "M thread-instructions/s", 150), (matmul, "GFLOP/s", 2)):
+    cases = (transpose, "M thread-instructions/s", 150), (matmul, "GFLOP/s", 2), (wgmma, "GFLOP/s", 1)
+    for case, unit, target in cases:
         launch, buffers, work = case(scale)
         run = functools.partial(timed, launch, buffers)
         seconds, instructions = min(run() for _ in range(RUNS))

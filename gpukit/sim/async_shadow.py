@@ -34,6 +34,14 @@ def async_shadow(batch: "Batch", region: Region) -> "AsyncShadow | None":
     return shadows.get(region) or shadows.setdefault(region, AsyncShadow(batch, region))
 
 
+def _once_a_row(operations: Array, rows: Array) -> Array:
+    """Which pairs to keep so that none is lost and most repeats are. It is much cheaper than sorting."""
+    places, last = np.arange(len(rows)), np.empty(int(operations.max()) + 1, np.intp)
+    last[operations] = places
+    kept: Array = (last[operations] == places) | (rows[last[operations]] != rows)
+    return kept
+
+
 class AsyncShadow:
     """`cells` have a row for each thread."""
 
@@ -119,6 +127,9 @@ class AsyncShadow:
         distinct = earlier > 0
         distinct[:, 1:] &= earlier[:, 1:] != earlier[:, :-1]
         rows, columns = np.divmod(np.flatnonzero(distinct), earlier.shape[1])
+        if len(rows) > 2 * len(earlier):  # the steps along k interleave in a tile
+            once = _once_a_row(earlier[rows, columns], rows)
+            rows, columns = rows[once], columns[once]
         each = threads.size // len(threads)
         operations, threads = earlier[rows, columns].repeat(each), threads[rows].ravel()
         if len(late := np.flatnonzero(~self.operations.precede(operations, threads))):

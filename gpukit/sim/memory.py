@@ -9,7 +9,7 @@ from gpukit.dtypes import Array
 from gpukit.findings import Kind
 from gpukit.sim.async_shadow import async_shadow
 from gpukit.sim.clocks import Clocks
-from gpukit.sim.peers import Peers
+from gpukit.sim.peers import BLOCK_WINDOW, FIRST_PEER, Peers
 from gpukit.sim.regions import GENERIC_WINDOWS, ITEMS, RESERVED_SHARED, WINDOW_BYTES, Access, AddressSpace, Region
 from gpukit.sim.report import Fault, Report
 from gpukit.sim.shadow import Shadow
@@ -133,8 +133,10 @@ class Memory:
     ) -> tuple[Region, int, Array]:
         """For bytes that all of `threads` name alike: their variable, their offset in it, and each thread's block."""
         self.changes += action == "write"
-        space, addresses, owners = self._resolve(batch, space, np.array([address]), threads, action)
-        address = int(addresses[0]) - (GENERIC_WINDOWS["shared"] if space == "generic" else 0)
+        window, owners = GENERIC_WINDOWS["shared"] if space == "generic" else 0, None
+        if address - window >= FIRST_PEER * BLOCK_WINDOW:
+            _, [address], owners = self._resolve(batch, space, np.array([address]), threads, action)
+        address = int(address) - window
         region = self.spaces["shared"].nearest(address)
         if region is None or not 0 <= address - region.base <= region.size - size:
             self._out_of_bounds(batch, "shared", region, np.full(len(threads), address), size, threads, action)

@@ -11,8 +11,8 @@ from gpukit.harness.launch_files import read_launch_file
 from gpukit.plan import AddressOf, Buffer, Entry, Launch, Parameter, Plan
 from gpukit.ptx.builder import Kernel
 from gpukit.sizes import Size
-from gpukit.tensor_maps import TensorMap
 from gpukit.targets import DEFAULT_TARGET
+from gpukit.tensor_maps import TensorMap
 
 GRID = np.arange(48, dtype=np.float32).reshape(6, 8)
 

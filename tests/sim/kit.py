@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 
 from gpukit.backends.simulator import Simulator
-from gpukit.dtypes import U64
+from gpukit.dtypes import U8, U64
 from gpukit.plan import AddressOf, Buffer, Entry, Launch, Parameter, Plan
 from gpukit.sim.launch import Options, Simulation
 
@@ -26,17 +27,22 @@ def output(shape, dtype="u4"):
     return Buffer(np.zeros(shape, dtype), defined=False)
 
 
-def kernel(body, buffers, before="", origins=None):
+def kernel(body, buffers, before="", origins=None, directives="", maps=()):
     """The body has registers p0, h0, r0 and d0 upwards, its indices, and a shared `tile` with a word at
-    `own_tile` for each thread. For a buffer x, register `x` holds its address and `own_x` that of row `gid`."""
-    parameters = ", ".join(f".param .u64 {name}_param" for name in buffers)
+    `own_tile` for each thread. For a buffer x, register `x` holds its address and `own_x` that of row `gid`.
+    The register named for a tensor map holds its address."""
+    formals = [f".param .u64 {name}_param" for name in buffers]
+    formals += [f".param .align 64 .b8 {name}_param[128]" for name in maps]
     addresses = "".join(
         f"    .reg .b64 {name}, own_{name}; ld.param.u64 {name}, [{name}_param];"
         f" mad.wide.s32 own_{name}, gid, {buffer.array.strides[0]}, {name};\n"
         for name, buffer in buffers.items()
     )
-    text = f"{HEAD}{before}\n.visible .entry probe({parameters})\n{{{PROLOGUE}{addresses}{body}\n    ret;\n}}\n"
-    return Entry("probe", text, tuple(Parameter(name, U64) for name in buffers), "probe.ptx", origins or {})
+    addresses += "".join(f".reg .b64 {m}; mov.b64 {m}, {m}_param; cvta.param.u64 {m}, {m};\n" for m in maps)
+    head = f"{HEAD}{before}\n.visible .entry probe({', '.join(formals)}) {directives}"
+    text = f"{head}\n{{{PROLOGUE}{addresses}{body}\n    ret;\n}}\n"
+    parameters = *(Parameter(name, U64) for name in buffers), *(Parameter(name, U8, count=128) for name in maps)
+    return Entry("probe", text, parameters, "probe.ptx", origins or {})
 
 
 @dataclass
@@ -56,6 +62,9 @@ class Run:
         [finding] = self.simulation.findings
         return finding
 
+    def has(self, kind, words):
+        return any(finding.kind == kind and words in finding.message for finding in self.simulation.findings)
+
     def line(self, mark):
         return line_of(self.simulation.entry.ptx, mark)
 
@@ -70,10 +79,13 @@ def dim3(extents):
     return (*np.atleast_1d(extents).tolist(), 1, 1)[:3]
 
 
-def run(body, buffers=None, *, grid=1, block=32, shared=0, before="", origins=None, **options):
+def run(
+    body, buffers=None, *, grid=1, block=32, shared=0, before="", origins=None, directives="", maps=None, **options
+):
     buffers = {name: b if isinstance(b, Buffer) else Buffer(b) for name, b in (buffers or {}).items()}
-    entry = kernel(body, buffers, before, origins)
-    launch = Launch(entry, dim3(grid), dim3(block), tuple(map(AddressOf, buffers)), shared)
+    maps = maps or {}
+    entry = kernel(body, buffers, before, origins, directives, maps)
+    launch = Launch(entry, dim3(grid), dim3(block), (*map(AddressOf, buffers), *maps.values()), shared)
     [simulation] = Simulator(Options(**options)).run(Plan((launch,)), buffers).simulations
     return Run(simulation, buffers)
 
@@ -83,6 +95,28 @@ def run_clean(*arguments, **keywords):
     assert result.simulation.findings == []
     assert result.simulation.finished
     return result
+
+
+def twins(**cases):
+    """Each case is code that is right, the same with one mistake, and that mistake's kind and some of its message."""
+    return pytest.mark.parametrize(("right", "wrong", "kind", "words"), cases.values(), ids=list(cases))
+
+
+def check_twins(launch, right, wrong, kind, words):
+    for order in ORDERS:
+        assert launch(right, order=order).simulation.findings == []
+        result = launch(wrong, order=order)
+        assert result.has(kind, words), result.simulation.findings
+
+
+def without(code, part, instead=""):
+    """The code, and the same with its one `part` replaced."""
+    assert code.count(part) == 1
+    return code, code.replace(part, instead)
+
+
+def wait_for(gate, parity=0):
+    return f"{{ again: mbarrier.try_wait.parity.shared.b64 p6, [{gate}], {parity}; @!p6 bra again; }}"
 
 
 def per_thread(body, *, grid=1, block=32, **keywords):

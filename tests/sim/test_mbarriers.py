@@ -95,3 +95,18 @@ def test_a_phase_ends_when_no_arrivals_and_no_bytes_are_pending(count, steps, ph
 def test_each_block_has_its_own():
     body = f"{start(32)} setp.eq.u32 p0, bid, 1; @p0 {ARRIVE} {has_passed(0)}"
     assert per_thread(body, grid=3) == [0] * 32 + [1] * 32 + [0] * 32
+
+
+def test_a_use_must_be_ordered_after_the_init():
+    body = start(64) + ARRIVE
+    assert run(body, block=64).kinds == []
+    assert run(body.replace("bar.sync 0", "bar.warp.sync -1"), block=64).has("race", "mbarrier.init")
+
+
+@pytest.mark.parametrize("count", [0, 2**20])
+def test_a_count_out_of_range(count):
+    assert run(start(count)).has("trap", "counts 1 to")
+
+
+def test_an_arrival_in_a_phase_before_the_last_has_been_seen():
+    assert run(start(2) + 3 * ARRIVE, block=1).has("race", "count too low")

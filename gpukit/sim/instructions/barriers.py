@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gpukit.sim.batch import Batch
 
 _BARRIERS = 16
+_CROWDED = "more threads may be at a barrier than its count, so which of them meet is left to chance"
 # The result, from the number of true votes and the number of votes.
 _REDUCTIONS: dict[str, Callable[[Array, Array], Array]] = {
     "popc": lambda ayes, votes: ayes.astype(np.uint32),
@@ -37,6 +38,8 @@ class _Barrier:
         self.warps = np.zeros((batch.blocks, batch.geometry.warps), np.int32)  # arrivals in this phase
         self.expected = np.zeros(batch.blocks, np.int64)  # warps; 0 for the whole block
         self.clock = np.zeros((batch.blocks, batch.clocks.width), np.int64)
+        # When each warp arrived in this phase, and in the last if that had a count.
+        self.times, self.last_times = np.zeros((2, *self.warps.shape), np.int64)
         self.pc = 0  # of the last arrival
         self.results: dict[int, tuple[Writer, Callable[[Array, Array], Array]]] = {}  # of bar.red, by pc
         batch.scheduler.on_stall.append(self.settle)
@@ -63,6 +66,16 @@ class _Barrier:
         thread = int(np.argmax((self.warps > 0) & blocks[:, None])) * WARP
         batch.context.report.add("race", message, [batch.witness("arrive", thread, self.pc)], int(blocks.sum()))
 
+    def _check_turn(self, warps: Array) -> None:
+        """A warp that does not know all of the last phase to have arrived might have taken the place of one."""
+        clocks = self.batch.clocks
+        if warps.any():
+            self.times[warps] = clocks.tick(self.pc)
+            known = np.take_along_axis(clocks.known, clocks.own[:, None, :], axis=2)
+            unknown = (known < self.last_times[:, None, :]) & ~np.eye(warps.shape[1], dtype=bool)
+            if (early := np.any(unknown & warps[:, :, None], axis=(1, 2))).any():
+                self._report(_CROWDED, early)
+
     def settle(self) -> None:
         batch, scheduler, clocks = self.batch, self.batch.scheduler, self.batch.clocks
         live, lanes = scheduler.live_bits, lane_bits(self.lanes)
@@ -70,6 +83,7 @@ class _Barrier:
         self.lanes &= ~whole.repeat(WARP)
         whole, running = whole.reshape(self.warps.shape), (live != 0).reshape(self.warps.shape)
         self.warps += whole
+        self._check_turn(whole)
         np.maximum(self.clock, clocks.release(whole), out=self.clock)
 
         arrivals, everyone = self.warps.sum(axis=1), (self.warps >= running).all(axis=1)
@@ -77,9 +91,8 @@ class _Barrier:
         if not done.any():
             return
         if (crowded := (self.expected > 0) & (arrivals > self.expected)).any():
-            self._report(
-                "more threads come to a barrier than its count, so which of them meet is left to chance", crowded
-            )
+            self._report(_CROWDED, crowded)
+        self.last_times[done] = (self.times * (self.expected > 0)[:, None])[done]
         released = (self.warps > 0) & done[:, None]
         woken = self.sleepers & released.ravel().repeat(WARP)
         asleep = (lane_bits(woken) != 0).reshape(released.shape)
@@ -92,7 +105,7 @@ class _Barrier:
                 counts = (mask.reshape(batch.blocks, -1).sum(axis=1) for mask in (self.votes & woken, woken))
                 write(batch.registers, reduce(*counts).repeat(batch.geometry.padded), threads)
         self.sleepers &= ~woken
-        self.warps[done], self.clock[done] = 0, 0
+        self.warps[done], self.clock[done], self.times[done] = 0, 0, 0
 
 
 def _barriers(batch: "Batch") -> dict[int, _Barrier]:

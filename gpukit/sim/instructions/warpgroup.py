@@ -6,9 +6,9 @@ accumulator, as late as it may: at the wait that covers its group. `N` is a mult
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from gpukit.sim.descriptors import footprint
 from gpukit.sim.fragments import Hazards
 from gpukit.sim.operations import Operations
 from gpukit.sim.products import WARPS, Accumulators, Operand, Product, Shape, a_from_registers
+from gpukit.sim.regions import Region
 from gpukit.sim.symbols import Fragment
 from gpukit.sim.threads import WARPGROUP, Threads
 from gpukit.targets import VECTOR_BYTES, WARP
@@ -88,33 +89,39 @@ def _uniform(batch: "Batch", threads: Threads, values: Array, what: str) -> Arra
     return rows[:, 0]
 
 
-def _locate(batch: "Batch", warpgroups: Array, descriptors: list[int], rows: int, k_major: bool) -> list[Operand]:
-    """Each warpgroup's operand, within one copy of its variable."""
-    found: dict[int, Operand] = {}
-    for at, descriptor in enumerate(descriptors):
-        if descriptor not in found:
-            cells, low, size = footprint(descriptor, rows, k_major)
-            address, thread = batch.context.program.shared_window + low, warpgroups[at : at + 1] * WARP
-            region, start, _ = batch.memory.locate_shared(batch, "shared", address, size, VECTOR_BYTES, thread, "read")
-            found[descriptor] = Operand(region, cells + start // VECTOR_BYTES)
-    return [found[descriptor] for descriptor in descriptors]
+class _Located(NamedTuple):
+    """One operand of several warpgroups, within one copy of its variable. Most of them share a descriptor."""
+
+    regions: list[Region]
+    cells: Array
+    choices: Array  # for each warpgroup, which of those it has
 
 
-def _by_variables(operands: Sequence[Sequence[Operand]]) -> Iterator[list[int]]:
+def _locate(batch: "Batch", warpgroups: Array, descriptors: list[int], rows: int, k_major: bool) -> _Located:
+    numbers = {descriptor: number for number, descriptor in enumerate(dict.fromkeys(descriptors))}
+    regions, placed = [], []
+    for descriptor in numbers:
+        cells, low, size = footprint(descriptor, rows, k_major)
+        address, thread = batch.context.program.shared_window + low, warpgroups[[descriptors.index(descriptor)]] * WARP
+        region, start, _ = batch.memory.locate_shared(batch, "shared", address, size, VECTOR_BYTES, thread, "read")
+        regions.append(region)
+        placed.append(cells + start // VECTOR_BYTES)
+    return _Located(regions, np.array(placed), np.array([numbers[descriptor] for descriptor in descriptors]))
+
+
+def _by_variables(operands: Sequence[_Located]) -> Sequence[Array | slice]:
     """The positions of the warpgroups whose operands are in the same variables."""
-    sets: dict[object, list[int]] = {}
-    for at, pair in enumerate(zip(*operands, strict=True)):
-        sets.setdefault(tuple(operand.region for operand in pair), []).append(at)
-    return iter(sets.values())
+    if all(len(set(operand.regions)) == 1 for operand in operands):
+        return [slice(None)]
+    bases = np.array([np.array([region.base for region in each.regions])[each.choices] for each in operands]).T
+    return [np.flatnonzero((bases == pair).all(axis=1)) for pair in np.unique(bases, axis=0)]
 
 
-def _read(batch: "Batch", operands: Sequence[Operand], warpgroups: Array, operations: Array, is_a: bool) -> Operand:
+def _read(batch: "Batch", located: _Located, warpgroups: Array, operations: Array, is_a: bool) -> Operand:
     """Every warp reads all of B, but only its own 16 rows of A."""
-    region, (blocks, warps) = operands[0].region, np.divmod(warpgroups, batch.geometry.warps)
-    assert region
-    cells = (
-        np.array([operand.chunks for operand in operands]) + (blocks * (region.pitch // VECTOR_BYTES))[:, None, None]
-    )
+    region, (blocks, warps) = located.regions[located.choices[0]], np.divmod(warpgroups, batch.geometry.warps)
+    cells = located.cells[located.choices]
+    cells += (blocks * (region.pitch // VECTOR_BYTES))[:, None, None]
     if shadow := async_shadow(batch, region):
         parts = WARPS if is_a else 1
         threads = ((warpgroups[:, None] + np.arange(parts)) * WARP).ravel()
@@ -147,7 +154,8 @@ class _Multiply:
             operations = batch.state(Operations).begin(warpgroups * WARP, warpgroups // batch.geometry.warps, False)
             operands = [a_from_registers(batch, fragment, warpgroups) for fragment in self.fragments[1:]]
             for each in located:
-                operands.append(_read(batch, [each[at] for at in chosen], warpgroups, operations, not operands))
+                own = each._replace(choices=each.choices[chosen])
+                operands.append(_read(batch, own, warpgroups, operations, not operands))
             groups = pipeline.committed[warpgroups]
             product = Product(self.shape, self.fragments, warpgroups, groups, operations, keeps[chosen], *operands)
             pipeline.accumulators.begin(product)

@@ -39,7 +39,6 @@ extern "C" __global__ void __cluster_dims__(2, 2) cluster_relay(const int *src, 
         value = inbox[THREADS - 1 - threadIdx.x] + block;
         ptx::mbarrier_arrive(ptx::sem_release, ptx::scope_cluster, ptx::space_cluster, cluster.map_shared_rank(&is_free, behind));
         while (!ptx::mbarrier_try_wait_parity(ptx::sem_acquire, ptx::scope_cluster, &is_free, round % 2)) {}
-        __syncthreads();
     }
     out[block * THREADS + threadIdx.x] = value;
 }
