@@ -163,11 +163,9 @@ def _attend(
         hopper.wait_for_products(k, 1)
         keys.stages.release(k_stage)
         rows = weigh(stop - done - step)
-        # The branch comes first: with none in between, ptxas would hoist the wait above the exponentials.
+        hopper.wait_for_products(k, 0)  # not in the branch: warps differ on that, and a warpgroup must share its wait
         with k.when(softmax.has_risen):
-            hopper.wait_for_products(k, 0)
             softmax.rescale()
-        hopper.wait_for_products(k, 0)
         values.stages.release(v_stage)
         hold(rows)
 
