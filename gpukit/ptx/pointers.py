@@ -8,7 +8,7 @@ import numpy as np
 from gpukit.dtypes import BOOL, I32, I64, U32, DType
 from gpukit.errors import BuildError
 from gpukit.ptx import ir
-from gpukit.ptx.values import Condition, Value, fma, guard, instruction, literal, operand, ptx_type, raw_type
+from gpukit.ptx.values import Condition, Value, guard, instruction, literal, operand, ptx_type, raw_type
 from gpukit.ptx.vectors import WORD_BYTES, Vector
 from gpukit.sizes import ceil_div, is_power_of_two
 from gpukit.targets import VECTOR_BYTES
@@ -31,7 +31,7 @@ class Pointer:
         if self.space == "global" and elements.dtype in (I32, U32):
             base = instruction(f"mad.wide.{ptx_type(elements.dtype)}", I64, elements, size, self.base)
         else:
-            base = fma(elements.to(self.base.dtype), size, self.base)
+            base = self.base + elements.to(self.base.dtype) * size
         return replace(self, base=base)
 
     def cast(self, dtype: DType) -> "Pointer":

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from gpukit.dtypes import DType
 from gpukit.errors import BuildError
+from gpukit.ptx import hopper
 from gpukit.ptx.builder import Kernel
 from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Condition, Value, exp2, fma, maximum, reciprocal, select
@@ -31,16 +32,21 @@ def _across_lanes(combine: Combine, value: Value, lanes: int) -> Value:
 
 
 class Team:
-    """`size` consecutive threads. Every lane of a warp must make each call, even if its row does not exist."""
+    """`size` consecutive threads, or a whole cluster.
+
+    Every lane of a warp must make each call, even if its row does not exist.
+    """
 
     def __init__(self, k: Kernel, size: int) -> None:
         if k.threads % WARP:
             raise BuildError(f"row operations need a block of whole warps, and {k.threads} threads is not")
-        if not is_power_of_two(size) or k.threads % size:
+        if not is_power_of_two(size) or (k.threads % size and size != k.threads * k.cluster):
             raise BuildError(f"a team is a power of two that divides the block of {k.threads}, not {size}")
         self.k, self.size = k, size
         self.number, self.member = k.thread // size, k.thread % size
-        self._exchanges = 0
+        if size > k.threads:
+            self.member += k.rank * k.threads
+            hopper.cluster_arrive(k, releases=False)
 
     def reduce(self, combine: Combine, values: Sequence[Value]) -> Value:
         """Over the team's threads in this warp. All of them get the result."""
@@ -54,17 +60,29 @@ class Team:
         return self.reduce(operator.add, values)
 
     def merge_warps(self, warp_max: Value, warp_sum: Value) -> tuple[Value, Value]:
-        """The row's maximum and sum of exponentials from each warp's, in one exchange. Not for use in a loop."""
-        k, warps = self.k, self.size // WARP
-        if warps <= 1:
-            return warp_max, warp_sum
-        self._exchanges += 1
-        partials = k.shared(f"partials{self._exchanges}", warp_max.dtype, 2 * k.threads // WARP)
-        (partials + k.warp * 2).store(Vector.pack([warp_max, warp_sum], warp_max.dtype), where=k.lane == 0)
-        k.barrier()
-        part_max, part_sum = (partials + (self.number * warps + k.lane % warps) * 2).load_vector(2).to(warp_max.dtype)
-        row_max = _across_lanes(maximum, part_max, warps)
-        return row_max, _across_lanes(operator.add, rescale(part_sum, part_max, row_max), warps)
+        """The row's maximum and sum of exponentials from each warp's. Once in a kernel, and not in a loop."""
+        k, warps, dtype, pair = self.k, min(self.size, self.k.threads) // WARP, warp_max.dtype, (warp_max, warp_sum)
+        if warps > 1:
+            partials = k.shared("warp_partials", dtype, 2 * k.threads // WARP)
+            (partials + k.warp * 2).store(Vector.pack(pair, dtype), where=k.lane == 0)
+            k.barrier()
+            pair = _merged(partials + self.number * warps * 2, k.lane, warps)
+        if self.size > k.threads:
+            partials = k.shared("block_partials", dtype, 2 * k.cluster)
+            hopper.cluster_wait(k)  # every block has started, and so has shared memory to write to
+            hopper.in_block(partials + k.rank * 2, k.thread % k.cluster).store(
+                Vector.pack(pair, dtype), k.thread < k.cluster
+            )
+            hopper.cluster_arrive(k)
+            hopper.cluster_wait(k)
+            pair = _merged(partials, k.lane, k.cluster)
+        return pair
+
+
+def _merged(pairs: Pointer, lane: Value, count: int) -> tuple[Value, Value]:
+    part_max, part_sum = (pairs + lane % count * 2).load_vector(2).to(pairs.dtype)
+    row_max = _across_lanes(maximum, part_max, count)
+    return row_max, _across_lanes(operator.add, rescale(part_sum, part_max, row_max), count)
 
 
 def scale_and_mask(values: Sequence[Value], scale: Value | None, keep: Sequence[Condition]) -> list[Value]:

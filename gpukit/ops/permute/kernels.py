@@ -1,7 +1,7 @@
 """Kernels that copy x to y, where the two differ only in their strides."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -12,10 +12,11 @@ from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Condition, Value, all_of, select
 from gpukit.ptx.vectors import B128, Vector
 from gpukit.targets import WARP, Target
-from gpukit.tiles.indexing import Axes, Tiling, scaled
+from gpukit.tiles.indexing import Axes, Place, Tiling, scaled
 from gpukit.tiles.swizzle import SwizzledTile, lanes_per_phase
 
 THREADS = 256
+_VECTORS_PER_THREAD = 16  # of a tile, which spreads the cost of finding it
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,25 @@ class _Coordinate:
         return _Coordinate(self.own + other.own, self.step + other.step)
 
 
+class _Cursor:
+    """A thread's way through an operand's tile. Each address is the last one plus a step, and the steps repeat."""
+
+    def __init__(self, place: Place, name: str, start: Pointer, axes: Sequence[int]) -> None:
+        self._pointer, self._steps = start + place.offset(name), list[int]()
+        self._strides, self._valid = [place.axes.strides[name][axis] for axis in axes], [*map(place.valid, axes)]
+
+    def move(self, *to: _Coordinate) -> Pointer:
+        steps = self._steps or [0] * len(to)
+        for at, before, stride in zip(to, steps, self._strides, strict=False):
+            self._pointer += scaled(at.step - before, stride)
+            self._pointer += 0 if self._steps else scaled(at.own, stride)
+        self._steps = [at.step for at in to]
+        return self._pointer
+
+    def has(self, *to: _Coordinate) -> Condition:
+        return all_of(*(valid - at.own > at.step for at, valid in zip(to, self._valid, strict=False)))
+
+
 def _cover(k: Kernel, *extents: int) -> Iterator[list[_Coordinate]]:
     """A thread's places in a grid of powers of two, whose fastest axis comes first."""
     below = [math.prod(extents[:axis]) for axis in range(len(extents))]
@@ -115,19 +135,13 @@ def tiled(spec: CopySpec) -> Built:
     width, extents, along_x, along_y = spec.vector, spec.tiling.tile, spec.x_order[0], len(spec.x_order) - 1
     stacked = [axis for axis in range(along_y) if axis != along_x and extents[axis] > 1]
     across, down, layers = extents[along_x] // width, extents[along_y] // width, math.prod(extents[a] for a in stacked)
-    threads = min(across * down * layers, THREADS)
+    threads = min(across * down * layers, max(math.prod(extents) // width // _VECTORS_PER_THREAD, WARP), THREADS)
     k, x, y, axes = spec.begin(threads, f"through a swizzled tile of {down * width} x {across * width}")
     place, together = axes.locate(k.block), max(1, lanes_per_phase(width * spec.element_bytes) // across)
     layer_rows = across * width + across * (together > down)  # a phase that spans two layers needs them staggered
     tile = SwizzledTile(k.shared("tile", spec.dtype, layers * layer_rows * down * width), width, down, together)
 
-    def locate(name: str, start: Pointer, *coordinates: _Coordinate) -> tuple[Pointer, Condition]:
-        along = list(zip((along_x, along_y, *stacked), coordinates, strict=False))
-        start += place.offset(name)
-        for part in ("own", "step"):
-            for axis, coordinate in along:
-                start += scaled(getattr(coordinate, part), axes.strides[name][axis])
-        return start, all_of(*(place.valid(axis) - at.own > at.step for axis, at in along))
+    source, target = (_Cursor(place, name, start, (along_x, along_y, *stacked)) for name, start in (("x", x), ("y", y)))
 
     def slot(square: _Coordinate, column: _Coordinate | int, j: _Coordinate, layer: _Coordinate) -> Pointer:
         row = square + column * across + layer * layer_rows
@@ -136,8 +150,8 @@ def tiled(spec: CopySpec) -> Built:
     k.phase("Load squares along x's rows")
     squares = []
     for i, j, layer in _cover(k, across, down, layers):
-        corner, exists = locate("x", x, i * width, j * width, layer)
-        rows = [corner + scaled(row, axes.strides["x"][along_y]) for row in range(width)]
+        exists = source.has(i * width, j * width, layer)
+        rows = [source.move(i * width, j * width + row, layer) for row in range(width)]
         squares.append((i, j, layer, [row.load_vector(width, exists, None) for row in rows]))
 
     k.phase("Transpose each in registers")
@@ -148,8 +162,8 @@ def tiled(spec: CopySpec) -> Built:
 
     k.phase("Store along y's rows")
     for j, i, within, layer in _cover(k, down, across, width, layers):
-        target, exists = locate("y", y, i * width + within, j * width, layer)
-        target.store(slot(i, within, j, layer).load_vector(width), exists)
+        at = i * width + within, j * width, layer
+        target.move(*at).store(slot(i, within, j, layer).load_vector(width), target.has(*at))
     return k.finish()
 
 

@@ -23,7 +23,7 @@ def _scores(spans: Sequence[Span], loaded: Sequence[Vector]) -> list[list[Value]
 def naive(spec: SoftmaxSpec) -> Built:
     """One thread per row, which it reads three times. Neighbouring lanes are a whole row apart."""
     matrix = Matrix(spec, "one thread to each")
-    k, (row,), working = matrix.k, matrix.own_rows(), matrix.scale.dtype
+    k, (row,), working = matrix.k, matrix.own_rows(), matrix.working
     largest, total = k.var(-math.inf, working), k.var(0, F64)  # so long a chain of f32 sums would drift
 
     k.phase("Maximum")
@@ -44,7 +44,8 @@ def naive(spec: SoftmaxSpec) -> Built:
 
 @cache
 def on_chip(spec: SoftmaxSpec) -> Built:
-    """The row is read once, and stays in its team's registers until it is written."""
+    """The row is read once, and stays in its team's registers until it is written. From sm_90 on,
+    the team can be a cluster of blocks."""
     matrix = Matrix(spec, "held in registers")
     k, team = matrix.k, matrix.team
 
@@ -81,7 +82,7 @@ def online(spec: SoftmaxSpec) -> Built:
         return [(start + turn * share.width, first < share.stashed * team.size - turn) for turn in turns]
 
     k.phase("First pass: each thread's running maximum and sum")
-    running, ends = RunningSum(k, matrix.scale.dtype), row.ends()
+    running, ends = RunningSum(k, matrix.working), row.ends()
     end_scores = _scores(ends, [span.load() for span in ends])
     with k.loop(0, row.vectors, share.vectors * team.size) as first:
         spans = row.body(first)

@@ -13,12 +13,14 @@ from gpukit.sizes import ceil_div, larger, next_power_of_two
 from gpukit.targets import MAX_BLOCK_THREADS, WARP, Target
 from gpukit.tiles.indexing import Tiling, index_bits
 
-VARIANTS = ("naive", "on-chip", "online")
+VARIANTS = ("naive", "on-chip", "cluster", "online")
 
 _BLOCK_THREADS = 128
 _LINE_BYTES = 128  # a team should cover at least this at once
 _RAGGED_VECTORS = 16  # a shorter ragged row would be mostly its two ends
 _MOST_ROWS = 8
+_CLUSTER_FROM = 512  # threads; a larger block would have an SM to itself
+_LARGEST_CLUSTER = 8  # that every GPU can schedule
 _RESERVED_SHARED_BYTES = 1024  # for the exchange between warps
 
 
@@ -56,6 +58,15 @@ def _access(x: Layout, y: Layout) -> Share:
     )
 
 
+def _spread(share: Share, vectors: int, held: int, plain: bool) -> Share | None:
+    """Over blocks of which an SM holds two or more, so that one loads while another stores, if that is enough."""
+    for most_threads in (256, 512) if plain else (512, 1024):
+        team = max(next_power_of_two(ceil_div(vectors, held * 2 if plain else held)), 4 * WARP)
+        if (blocks := max(team // most_threads, 2)) <= _LARGEST_CLUSTER:
+            return replace(share, team=team, vectors=ceil_div(vectors, team), blocks=blocks)
+    return None
+
+
 def configure_softmax(layouts: Layouts, target: Target, variant: str | None) -> SoftmaxConfig:
     x, y = layouts["x"], layouts["y"]
     bits = index_bits(max(x.count // max(x.shape[-1], 1), x.shape[-1]))
@@ -69,9 +80,16 @@ def configure_softmax(layouts: Layouts, target: Target, variant: str | None) -> 
     ends = 2 * share.width * share.ragged
     narrowest = max(min(next_power_of_two(vectors), _LINE_BYTES // vector_bytes, WARP), ends)
     team = max(narrowest, next_power_of_two(ceil_div(vectors, held)))
+    plain = "mask" not in layouts and held * share.width == 32  # with no mask, a thread can hold twice as much
+    if variant == "cluster" or (variant is None and target.sm in (90, 100) and team > _CLUSTER_FROM):
+        target.require(90, "the cluster variant")
+        if (spread := _spread(share, vectors, held, plain)) or variant:
+            require(spread is not None, "narrower rows; use the online variant")
+            return SoftmaxConfig("cluster", spread or share, bits)
     if variant == "on-chip" or (variant is None and team <= MAX_BLOCK_THREADS):
         most = MAX_BLOCK_THREADS * held * share.width
         require(team <= MAX_BLOCK_THREADS, f"rows of at most {most} columns; use the online variant")
+        team //= 2 if plain and team > 2 * WARP else 1
         own = ceil_div(vectors, team)
         rows = min(held // own, _MOST_ROWS) if team <= WARP else 1
         return SoftmaxConfig("on-chip", replace(share, team=team, vectors=own, rows=rows), bits)
@@ -89,7 +107,7 @@ def configure_softmax(layouts: Layouts, target: Target, variant: str | None) -> 
 
 
 def softmax_candidates(layouts: Layouts, target: Target) -> Iterator[SoftmaxConfig]:
-    """Other sizes of team, in either variant."""
+    """Other sizes of team, in each variant."""
     default, online = (configure_softmax(layouts, target, variant) for variant in (None, "online"))
     share = default.share
     vectors = max(layouts["x"].shape[-1] // share.width, 1)
@@ -98,6 +116,11 @@ def softmax_candidates(layouts: Layouts, target: Target) -> Iterator[SoftmaxConf
         for rows in (1, 2, 4, 8) if team <= WARP else (1,):
             if 16 <= own * rows * share.width <= 64 and team < 2 * vectors:
                 yield replace(default, variant="on-chip", share=Share(share.width, share.ragged, team, own, rows))
+        for blocks in (2, 4, 8) if target.sm >= 90 and team >= 128 else ():
+            if 16 <= (spread := ceil_div(vectors, team * blocks)) * share.width <= 64:
+                yield replace(
+                    default, variant="cluster", share=Share(share.width, share.ragged, team * blocks, spread, 1, blocks)
+                )
         if team >= 256 and own >= 4:
             room = online.share.stashed * online.share.team // team
             for stashed in (room, room // 2):
@@ -120,8 +143,12 @@ def plan_softmax(
     operands = {"x": x, "y": y} | ({"mask": layouts["mask"].broadcast(x.shape)} if "mask" in layouts else {})
     require(_has_vectors(x, x, share) and _has_vectors(y, x, share), f"aligned vectors of {share.width} elements")
     cols, queries = x.shape[-1], x.shape[-2] if x.rank > 1 else 1
-    if config.variant == "on-chip":
+    sure = 0
+    if config.variant in ("on-chip", "cluster"):
         require(cols // share.width <= share.team * share.vectors, "rows that fit its registers")
+        if share.team >= WARP and share.rows == 1:  # such a team can simply leave if it has no row
+            least = (cols - (share.width - 1) * share.ragged) // share.width
+            sure = next((n for n in (share.vectors, share.vectors - 1) if least >= n * share.team), 0)
 
     walked = dict(operands)
     if causal:  # a row's number along the second-last axis is one more offset to work out
@@ -142,10 +169,12 @@ def plan_softmax(
         causal=causal is not None,
         tiling=tiling,
         share=share,
-        threads=max(share.team, _BLOCK_THREADS if config.variant != "online" else 0),
+        threads=max(share.team // share.blocks, _BLOCK_THREADS if config.variant in ("naive", "on-chip") else 0),
+        scaled=scale != 1,
+        sure=sure,
         gain=gain,
     )
-    built = {"naive": kernels.naive, "on-chip": kernels.on_chip, "online": kernels.online}[config.variant](spec)
+    built = {"naive": kernels.naive, "online": kernels.online}.get(config.variant, kernels.on_chip)(spec)
     arguments: dict[str, Argument] = {
         **(buffers or {}),
         "rows": rows,
@@ -155,4 +184,4 @@ def plan_softmax(
         **{f"{name}_column_stride": layout.strides[-1] for name, layout in operands.items()},
         **tiling.arguments(axes),
     }
-    return Plan((built.launch(ceil_div(rows, spec.rows_per_block), arguments),))
+    return Plan((built.launch(ceil_div(rows, spec.rows_per_block) * share.blocks, arguments),))

@@ -9,7 +9,7 @@ from gpukit.ptx.builder import Kernel
 from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Condition, Value, all_of, maximum, minimum, select
 from gpukit.ptx.vectors import Vector
-from gpukit.targets import Target
+from gpukit.targets import SM_REGISTERS, Target
 from gpukit.tiles.exponential import log_of_sum
 from gpukit.tiles.indexing import Axes, Tiling, scaled
 from gpukit.tiles.rows import Team, normaliser, scale_and_mask, write_scaled
@@ -26,6 +26,7 @@ class Share:
     team: int = 1  # threads per row
     vectors: int = 1  # that a thread holds of a row at once
     rows: int = 1  # per team
+    blocks: int = 1  # of a cluster, over which the team is spread
     stashed: int = 0  # vectors that a thread keeps in shared memory between two passes
 
 
@@ -39,11 +40,13 @@ class SoftmaxSpec:
     tiling: Tiling  # of the rows
     share: Share
     threads: int
+    scaled: bool = True
+    sure: int = 0  # how many of a thread's vectors exist in every row
     gain: float = 1.0  # multiplies the result
 
     @property
     def rows_per_block(self) -> int:
-        return self.threads // self.share.team * self.share.rows
+        return self.threads * self.share.blocks // self.share.team * self.share.rows
 
     @property
     def registers(self) -> int:
@@ -54,7 +57,7 @@ class SoftmaxSpec:
         mask_words = 0 if mask is None else max(mask.size / 4, not self.mask_vectors)
         scores = (share.vectors * share.width + share.ragged) * (words + mask_words)
         row = scores + 3 * words + 4 * (mask is not None) + 2 * self.causal
-        return LEAST_REGISTERS if share.team > 256 else max(LEAST_REGISTERS, int(share.rows * row) + 24)
+        return min(max(LEAST_REGISTERS, int(share.rows * row) + 24), SM_REGISTERS // self.threads)
 
 
 class Matrix:
@@ -62,8 +65,8 @@ class Matrix:
 
     def __init__(self, spec: SoftmaxSpec, how: str) -> None:
         doc = f"y = softmax(scale * x) along rows, {how}. Rows are numbered over the other axes, slowest first."
-        grid = f"ceil(rows / {spec.rows_per_block})"
-        self.k = k = Kernel("softmax", spec.target, spec.threads, doc, grid, spec.registers)
+        grid = f"ceil(rows / {spec.rows_per_block})" if spec.share.blocks == 1 else f"rows * {spec.share.blocks}"
+        self.k = k = Kernel("softmax", spec.target, spec.threads, doc, grid, spec.registers, spec.share.blocks)
         self.spec, self.team = spec, Team(k, spec.share.team)
         self.index = I32 if spec.tiling.index_bits == 32 else I64
         self.widths, self.pointers = {}, {}
@@ -73,18 +76,21 @@ class Matrix:
                 self.widths[name] = min(spec.share.width, widest)
                 self.pointers[name] = (k.output if name == "y" else k.input)(name, dtype, vector=self.widths[name])
         self.rows, self.cols = k.parameter("rows", self.index), k.parameter("cols", self.index)
-        self.scale = k.parameter("scale", spec.dtypes[0].accumulator)
+        self.working = spec.dtypes[0].accumulator
+        self.scale = k.parameter("scale", self.working) if spec.scaled else None
         self.diagonal = k.parameter("diagonal", I64, "row i sees up to column i + diagonal") if spec.causal else None
         self.steps: dict[str, Value | int] = {
             name: 1 if name in spec.contiguous else k.parameter(f"{name}_column_stride", I64, "in elements")
             for name in self.pointers
         }
-        self.lse = k.output("lse", self.scale.dtype, "of each row") if "lse" in spec.tiling.operands else None
+        self.lse = k.output("lse", self.working, "of each row") if "lse" in spec.tiling.operands else None
         self.axes = Axes(k, spec.tiling)
 
     def own_rows(self) -> list["Row"]:
-        spec, teams = self.spec, self.spec.threads // self.team.size
-        first = self.k.block.to(self.index) * spec.rows_per_block + self.team.number.to(self.index)
+        spec, teams = self.spec, self.spec.rows_per_block // self.spec.share.rows
+        first = (self.k.block // self.k.cluster).to(self.index) * spec.rows_per_block + self.team.number.to(self.index)
+        if spec.sure and teams > 1:
+            self.k.exit(first >= self.rows)
         return [Row(self, first + teams * turn) for turn in range(spec.share.rows)]
 
 
@@ -97,7 +103,7 @@ class Row:
         self._number, self._place = number, place
         self.starts = {name: pointer + place.offset(name) for name, pointer in matrix.pointers.items()}
         self.member = matrix.team.member.to(matrix.index)
-        self.length = self.visible = select(number < matrix.rows, matrix.cols, 0)
+        self.length = self.visible = matrix.cols if matrix.spec.sure else select(number < matrix.rows, matrix.cols, 0)
         if matrix.diagonal is not None:
             seen = maximum(place.offset("query") + matrix.diagonal + 1, 0)
             self.visible = minimum(seen, self.length.to(I64)).to(matrix.index)
@@ -110,9 +116,8 @@ class Row:
         """This thread's vectors, of those from number `first` on."""
         width, team, own = self.share.width, self.share.team, self.member + first
         column, left = own * width + self.head, self.vectors - own
-        return [
-            Span(self, column, turn * team * width, width, left > turn * team) for turn in range(self.share.vectors)
-        ]
+        exists = [left > turn * team if turn >= self.matrix.spec.sure else None for turn in range(self.share.vectors)]
+        return [Span(self, column, turn * team * width, width, own) for turn, own in enumerate(exists)]
 
     def conclude(self, row_max: Value, row_sum: Value) -> Value:
         """Writes any log-sum-exp, and returns what normalises the exponentials."""
@@ -138,21 +143,21 @@ class Span:
     column: Value
     shift: int
     width: int
-    exists: Value
+    exists: Condition
 
     def _accesses(self, name: str) -> list[tuple[Pointer, int]]:
         step, width = self.row.matrix.steps[name], min(self.width, self.row.matrix.widths[name])
         first = self.row.starts[name] + scaled(self.column, step)
         return [(first + scaled(self.shift + at, step), width) for at in range(0, self.width, width)]
 
-    def _sees(self, at: int) -> Value:
+    def _sees(self, at: int) -> Condition:
         causal = self.row.matrix.spec.causal
-        return self.exists & (self.row.visible - self.column > self.shift + at) if causal else self.exists
+        return all_of(self.exists, self.row.visible - self.column > self.shift + at if causal else None)
 
     def load(self, unless: Condition = None, instead: Vector | int = 0) -> Vector:
         """What lies past a causal limit is not read."""
         ((pointer, width),) = self._accesses("x")
-        return pointer.load_vector(width, self._sees(0) if unless is None else self._sees(0) & ~unless, instead)
+        return pointer.load_vector(width, all_of(self._sees(0), None if unless is None else ~unless), instead)
 
     def scores(self, loaded: Vector) -> list[Value]:
         matrix = self.row.matrix
@@ -161,7 +166,7 @@ class Span:
             masks = [pointer.load_vector(width, self._sees(0)) for pointer, width in self._accesses("mask")]
             bits = [bit for mask in masks for bit in mask.nonzero()]  # false where nothing was read
             keep = [all_of(seen if matrix.spec.causal else None, bit) for seen, bit in zip(keep, bits, strict=True)]
-        return scale_and_mask(loaded.to(matrix.scale.dtype), matrix.scale, keep)
+        return scale_and_mask(loaded.to(matrix.working), matrix.scale, keep)
 
     def write(self, weights: Sequence[Value], factor: Value) -> None:
         for number, (pointer, width) in enumerate(self._accesses("y")):
