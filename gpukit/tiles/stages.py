@@ -11,7 +11,7 @@ from gpukit.ptx.values import Condition, Value, all_of, select
 from gpukit.ptx.warp import shuffle
 from gpukit.targets import SM_REGISTERS, WARP
 
-_PRODUCER_REGISTERS = {3: 40, 4: 32}  # by the block's warpgroups; with two, each can have all 255 anyway
+_PRODUCER_REGISTERS = {3: 24, 4: 32}  # by the block's warpgroups; with two, each can have all 255 anyway
 
 
 class Stages:

@@ -134,10 +134,9 @@ def _attend(
     def start_scores(stage: Value) -> None:
         start_product(k, scores, q_operand, keys.tiles.operand(True, stage), spec.dim, keep=False)
 
-    def start_output() -> Value:
-        v_operand = values.tiles.operand(False, stage := values.stages.take())
+    def start_output(stage: Value) -> None:
+        v_operand = values.tiles.operand(False, stage)
         start_product(k, out, lambda at: Vector(spec.dtype, 8, tuple(weights[at])), v_operand, step, keep=True)
-        return stage
 
     def weigh(key: Value) -> list[list[Value]]:
         work.scale_and_hide(scores, band, key, band.cuts(*own_queries, key, step))
@@ -152,26 +151,30 @@ def _attend(
     hopper.wait_for_products(k, 0)
     keys.stages.release(k_stage)
     hold(weigh(stop - step))
+    v_stage = k.var(values.stages.take())
 
     with k.loop(step, reach, step) as done:
         k.phase("Start this step's Q K^T, and the last step's P V")
         k_stage = keys.stages.take()
         with turns.turn():
             start_scores(k_stage)
-            v_stage = start_output()
+            start_output(v_stage)
         k.phase("Softmax, while P V is in flight")
         hopper.wait_for_products(k, 1)
         keys.stages.release(k_stage)
         rows = weigh(stop - done - step)
-        hopper.wait_for_products(k, 0)  # not in the branch: warps differ on that, and a warpgroup must share its wait
+        # V's wait is a loop. With no branch here, ptxas would hoist the next wait above the exponentials.
+        next_v_stage = values.stages.take()
+        hopper.wait_for_products(k, 0)
+        values.stages.release(v_stage)
+        v_stage.set(next_v_stage)
         with k.when(softmax.has_risen):
             softmax.rescale()
-        values.stages.release(v_stage)
         hold(rows)
 
     k.phase("The last P V")
     q.stages.release(q_stage)
-    v_stage = start_output()
+    start_output(v_stage)
     hopper.wait_for_products(k, 0)
     values.stages.release(v_stage)
     return out, softmax

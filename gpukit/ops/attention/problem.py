@@ -177,7 +177,7 @@ class Attention(Problem[AttentionConfig]):
         roundoff, chain = self.dtype.accumulator.roundoff, 1 / 4 if self.dtype.size == 2 else 1
         magnitudes = np.where(weights > 0, abs(self._scale) * np.abs(q) @ np.abs(k), 0)
         scoring = np.expm1(roundoff * ((self.head_dim * chain + 16) * magnitudes + 64))
-        summing = (weights * scoring).sum(axis=-1, keepdims=True) + roundoff * self._seq_kv * 2 * chain
+        summing = (weights * scoring).sum(axis=-1, keepdims=True) + roundoff * self._seq_kv * max(chain, 1 / 2)
         # Each weight is also rounded to the dtype, in which it may be subnormal.
         rounding = self.dtype.roundoff * np.maximum(
             weights, visible * self.dtype.smallest_normal / np.maximum(total, 1)
