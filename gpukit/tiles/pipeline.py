@@ -10,7 +10,6 @@ from gpukit.dtypes import I32
 from gpukit.ptx.builder import Kernel
 from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Condition, Value, all_of, select
-from gpukit.sizes import ceil_div
 from gpukit.tiles.indexing import scaled
 from gpukit.tiles.swizzle import SwizzledTile
 
@@ -35,17 +34,20 @@ def _vectors(
 ) -> Iterator[tuple[Pointer, Pointer, Condition, Condition]]:
     """A member's share of `rows` rows: each vector's place in the tile and in the matrix, whether it
     is in the tile at all, and whether it exists in the matrix."""
-    lanes = math.gcd(tile.columns, tile.period)
-    row, column, step = member // lanes, member % lanes, members // lanes
-    source = matrix.start + scaled(row, matrix.stride) + column * tile.width
-    for down in range(0, ceil_div(rows, step) * step, step):
-        in_tile = row < rows - down if down + step > rows else None
-        for across in range(0, tile.columns, lanes):
-            spare = (across + lanes) * tile.width > matrix.columns
-            exists = all_of(row + down < valid_rows, column < matrix.columns // tile.width - across if spare else None)
-            place = tile.at(row + first, column, down, across)
-            yield place, source + across * tile.width, in_tile, exists
-        source += scaled(step, matrix.stride)
+    whole = tile.columns // tile.period * tile.period  # as much of a row as goes in runs of 128 bytes
+    for columns in filter(
+        None, (range(0, whole, tile.period), range(whole, tile.columns, math.gcd(tile.columns, tile.period)))
+    ):
+        lanes = columns.step
+        row, column, step = member // lanes, member % lanes, members // lanes
+        source = matrix.start + scaled(row, matrix.stride) + column * tile.width
+        for down in range(0, rows, step):
+            in_tile = row < rows - down if down + step > rows else None
+            for across in columns:
+                real = matrix.columns // tile.width - across
+                exists = all_of(row + down < valid_rows, column < real if real < lanes else None)
+                yield tile.at(row + first, column, down, across), source + across * tile.width, in_tile, exists
+            source += scaled(step, matrix.stride)
 
 
 def land_all(landings: Sequence[Landing]) -> Landing:

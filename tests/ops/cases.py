@@ -124,7 +124,6 @@ MISSES = {
     "permute-dtype=u8-shape=(33,17,781)": {"bytes_in_flight": 30 * 1024},  # a warp holds one whole row
     "ger-dtype=f16-m=16383-n=3": {"bytes_in_flight": 17 * 1024},
     "softmax-dtype=f16-rows=16383-cols=3": {"bytes_in_flight": 17 * 1024},
-    "attention-heads=1-head_dim=72": {"efficiency": 0.64},  # rows of 144 bytes, fetched 32 at a time
 }
 
 # Defaults that come nearest to running out of registers. They are only assembled.

@@ -44,6 +44,5 @@ def test_aligned_shapes(case):
 @pytest.mark.parametrize("case", ODD, ids=str)
 def test_odd_shapes(case):
     job, inspection, main = inspected(case)
-    least = MISSES.get(str(case), {}).get("efficiency", ODD_EFFICIENCY[job.problem.dtype.size])
-    assert efficiency(sum(main.values(), Counter())) >= least
+    assert efficiency(sum(main.values(), Counter())) >= ODD_EFFICIENCY[job.problem.dtype.size]
     assert inspection.totals["conflicts"] <= 0.1 * inspection.totals["wavefronts"]

@@ -38,9 +38,8 @@ def configure_ger(layouts: Layouts, variant: str | None) -> GerConfig:
     a, _ = _row_major(layouts, column_major)
     width = a.vector_width()
     size, vectors = width * a.dtype.size, next_power_of_two(a.shape[1] // width)
-    across = max(
-        1, min(_ACROSS[size], vectors // (4 if size == VECTOR_BYTES else WARP))
-    )  # a request stays in whole sectors
+    fewest_lanes = 4 if size == VECTOR_BYTES else WARP  # so that a request stays in whole sectors
+    across = max(1, min(_ACROSS[size], vectors // fewest_lanes))
     down = min(_IN_FLIGHT[size] // across, 16)
     return GerConfig("tiled", column_major, GerTile(width, min(vectors // across, WARP), across, down))
 

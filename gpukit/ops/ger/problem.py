@@ -76,7 +76,7 @@ class Ger(Problem[GerConfig]):
             strides = self.layouts()["a"].strides
             _check_length(name, array, (self.m - 1) * strides[0] + (self.n - 1) * strides[1] + 1)
             steps = [stride * array.strides[0] for stride in strides]
-            return super().view(name, np.lib.stride_tricks.as_strided(array, (self.m, self.n), steps))
+            return super().view(name, np.lib.stride_tricks.as_strided(array, (self.m, self.n), steps, subok=True))
         if self.lda not in (None, own := array.shape[self.order == "row"]):
             raise InputError(f"lda is given as {self.lda}, but a has shape {list(array.shape)}, which makes it {own}")
         return super().view(name, array[: self.m, : self.n])
