@@ -13,12 +13,13 @@ from gpukit.dtypes import F16, I64, UNSIGNED, DType
 from gpukit.layouts import Layout, Layouts
 from gpukit.ops.attention.visibility import Limits
 from gpukit.ops.attention.work import Parameters
+from gpukit.ops.contract.choice import configure_contraction
+from gpukit.ops.contract.config import ContractConfig
 from gpukit.ops.contract.contraction import Contraction, bind
 from gpukit.ops.contract.nest import Nest
 from gpukit.ops.contract.planner import plan_contraction
 from gpukit.ops.contract.semirings import SUM_PROD
 from gpukit.ops.contract.spec import parse_spec
-from gpukit.ops.contract.tiling import ContractConfig, configure_contraction
 from gpukit.ops.permute.planner import CopyConfig, configure_copy, plan_copy
 from gpukit.ops.softmax.planner import SoftmaxConfig, configure_softmax, plan_softmax
 from gpukit.plan import AddressOf, Argument, Plan

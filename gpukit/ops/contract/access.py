@@ -25,9 +25,12 @@ class View:
     """An operand, seen from one position. Reads that come to the same element are made once, so each is
     hoisted over every axis that it does not depend on, and a filter's neighbours share theirs."""
 
-    def __init__(self, frame: Frame, operand: OperandSpec, places: Sequence[Place], guarded: bool = True) -> None:
+    def __init__(
+        self, frame: Frame, operand: OperandSpec, places: Sequence[Place], guarded: bool = True, run: int | None = None
+    ) -> None:
+        """The position is a multiple of `run` along the operand's vectors, if that is less than their width."""
         self.frame, self.operand, self.guarded = frame, operand, guarded
-        self.width = 1 if guarded and operand.has_tail else operand.width
+        self.width = 1 if guarded and operand.has_tail else min(operand.width, run or operand.width)
         self.coordinates = {axis: value for place in places for axis, value in place.coordinates.items()}
         # Rows past the end may hold anything, but terms past the end of the depth must vanish.
         self.limits = [
@@ -119,17 +122,16 @@ def commit(
     if spec.scaled:
         results = [(value * frame.parameter("alpha", dtype=spec.working),) for (value,) in results]
     if spec.addend:
-        addend = View(frame, spec.addend, places)
+        addend = View(frame, spec.addend, places, run=len(results))
         pairs = zip(results, map(addend.element, each), strict=True)
         if spec.scaled:
             results = [(fma(c, frame.parameter("beta", dtype=spec.working), value),) for (value,), c in pairs]
         else:
             results = [sums.finish(sums.merge(sums.resume((c,)), sums.resume(result))) for result, c in pairs]
     for operand, values in zip(spec.results, zip(*results, strict=True), strict=True):
-        view = View(frame, operand, places)
+        view = View(frame, operand, places, run=len(values))
         if split is not None:
             view.start += split.to(I64) * frame.total("outputs").to(I64)
-        width = min(view.width, len(values))
-        for at in range(0, len(values), width):
+        for at in range(0, len(values), view.width):
             pointer, exists = view.access(each[at])
-            pointer.store(Vector.pack(values[at : at + width], operand.dtype), exists)
+            pointer.store(Vector.pack(values[at : at + view.width], operand.dtype), exists)

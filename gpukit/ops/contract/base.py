@@ -11,12 +11,13 @@ import numpy as np
 from gpukit.dtypes import BOOL, F32, F64, FLOATS, I8, I16, I32, U8, Array, DType, dtype_of
 from gpukit.errors import InputError, UnsupportedError
 from gpukit.layouts import Layout, Layouts
+from gpukit.ops.contract.choice import configure_contraction, contraction_candidates
+from gpukit.ops.contract.config import VARIANTS, ContractConfig
 from gpukit.ops.contract.contraction import Contraction, Loops
 from gpukit.ops.contract.nest import Nest
 from gpukit.ops.contract.planner import plan_contraction
 from gpukit.ops.contract.reference import reference
 from gpukit.ops.contract.semirings import SEMIRINGS, SUM_PROD, Semiring
-from gpukit.ops.contract.tiling import VARIANTS, ContractConfig, configure_contraction, contraction_candidates
 from gpukit.ops.options import DTYPE, choice, option
 from gpukit.ops.problem import Arrays, Index, Operand, Problem, Reference, check_broadcasts
 from gpukit.plan import Plan

@@ -80,15 +80,11 @@ class Panel:
 
     def fetch(self, position: Value, stage: Value | int, guarded: bool) -> Landing:
         frame, tile, (own, distances) = self.block.frame, self.stage(stage), self._deep
-        deeps = zip(
-            distances,
-            frame.along("depth", position, own, distances, self.block.part.stop),
-            strict=True,
-        )
+        deeps = zip(distances, frame.along("depth", position, own, distances, self.block.part.stop), strict=True)
         held = []
         for (deep, (depth, depth_steps)), (wide, (place, steps)) in itertools.product(deeps, self._wide):
-            view, steps = View(frame, self.operand, [self.block.batch, place, depth], guarded), {**steps, **depth_steps}
-            view.width = min(view.width, self.width)
+            view = View(frame, self.operand, [self.block.batch, place, depth], guarded, run=self.width)
+            steps = {**steps, **depth_steps}
             down, across = (wide, deep) if self.is_k_major else (deep, wide)
             slot = tile.element(self._line, self._column, down, across)
             if self.is_copied(guarded):
@@ -180,14 +176,6 @@ class BlockTile:
                 for down in range(0, self.row_owners, k.threads // lanes):
                     ((row, _),) = frame.along("rows", self.first_row, row_of(line + down, number), [0])
                     for distance, (place, steps) in zip(across, columns, strict=True):
-                        parts = [
-                            b.element(line, column, down, distance).load_vector(width).to(b.start.dtype) for b in turn
-                        ]
-                        commit(
-                            frame,
-                            self.part.split,
-                            [self.batch, row, place],
-                            steps,
-                            place.fastest,
-                            [*zip(*parts, strict=True)],
-                        )
+                        slots = [buffer.element(line, column, down, distance) for buffer in turn]
+                        states = [*zip(*(slot.load_vector(width).to(slot.dtype) for slot in slots), strict=True)]
+                        commit(frame, self.part.split, [self.batch, row, place], steps, place.fastest, states)

@@ -48,7 +48,8 @@ class Contraction:
 def bind(spec: Spec, shapes: Mapping[str, Shape | None], sizes: Mapping[str, int]) -> Loops:
     """An operand with no shape gets the smallest one that its indices reach the end of."""
     indices, output = _without_ellipses(spec, shapes)
-    axes = list(dict.fromkeys([*output, *(axis for own in indices.values() for index in own for axis in index.axes)]))
+    used = (axis for own in indices.values() for index in own for axis in index.axes)
+    axes = list(dict.fromkeys([*output, *spec.written, *used]))
     if len(axes) > MAX_AXES:
         raise InputError(f"the spec has {len(axes)} axes, above the limit of {MAX_AXES}")
     for axis in sizes:
@@ -97,10 +98,11 @@ def _extent(
         own = {size for index, size in zip(indices[name], shape or (), strict=False) if index.alone == axis}
         if len(own) > 1:
             raise InputError(f"{name} repeats axis {axis} with different sizes: {' and '.join(map(str, sorted(own)))}")
-        found |= dict.fromkeys([name], *own) if own else {}
-    claims = {name: size for name, size in found.items() if size != 1} | (
-        {"sizes": sizes[axis]} if axis in sizes else {}
-    )
+        if own:
+            found[name] = own.pop()
+    claims = {name: size for name, size in found.items() if size != 1}
+    if axis in sizes:
+        claims["sizes"] = sizes[axis]
     if len(claims) > 1 and len(set(claims.values())) > 1:
         what = "a broadcast axis" if axis.startswith("_") else f"axis {axis}"
         raise InputError(f"{what} is {' and '.join(f'{size} in {name}' for name, size in claims.items())}")

@@ -34,10 +34,10 @@ class Conv2d(Contracting):
 
     def __post_init__(self) -> None:
         for name, lengths in _LENGTHS.items():
-            if len(value := getattr(self, name)) not in lengths or (len(value) < 3 and max(value) >= 2**24):
-                raise InputError(
-                    f"{name} is {as_text(value)}, and needs {' or '.join(map(str, lengths))} numbers of a usual size"
-                )
+            if len(value := getattr(self, name)) not in lengths:
+                raise InputError(f"{name} is {as_text(value)}, and needs {' or '.join(map(str, lengths))} numbers")
+            if name not in ("shape", "filter") and max(value) >= 2**24:
+                raise InputError(f"{name} is {as_text(value)}, and must be below 2^24")
         if self.shape[3] % self.groups or self.filter[2] % self.groups:
             raise InputError(f"groups is {self.groups}, and must divide C = {self.shape[3]} and K = {self.filter[2]}")
         super().__post_init__()
@@ -93,9 +93,8 @@ class Conv2d(Contracting):
         return shape[:3], cost * self.filter[2]
 
     def reference(self, inputs: Arrays, index: tuple[slice, ...]) -> dict[str, Reference]:
-        y = super().reference(
-            {name: inputs[name].reshape(shape) for name, shape in self.loops().shapes.items()}, index
-        )["y"]
+        by_group = {name: inputs[name].reshape(shape) for name, shape in self.loops().shapes.items()}
+        y = super().reference(by_group, index)["y"]
         shape = (*y.values.shape[:3], self.filter[2])
         return {"y": Reference(y.values.reshape(shape), None if y.error is None else y.error.reshape(shape))}
 

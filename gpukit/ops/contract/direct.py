@@ -18,7 +18,7 @@ from gpukit.ptx.warp import shuffle, vote
 from gpukit.sizes import ceil_log2
 
 THREADS = 128
-_TERMS_IN_FLIGHT = 9
+TERMS_IN_FLIGHT = 9  # a larger filter is read a line at a time
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _add_step(
     for deep, group in _terms(frame, block, first, own, stop):
         a, b = (View(frame, operand, places + deep, guarded) for operand in (spec.left, spec.right))
         terms += [(a, b, [{**cell, **steps} for cell in cells], distance) for steps, distance in group]
-    together = len(terms) if block.filter is None or len(terms) <= _TERMS_IN_FLIGHT else block.filter[-1]
+    together = len(terms) if block.filter is None or len(terms) <= TERMS_IN_FLIGHT else block.filter[-1]
     for start in range(0, len(terms), together or 1):
         for a, b, reads, _ in terms[start : start + together]:
             for view, steps in itertools.product((a, b), reads):
@@ -128,14 +128,8 @@ def direct(spec: NestSpec, block: Block) -> Built:
     results = [frame.sums.finish(_across_lanes(frame, state, block.lanes)) for state in sums]
     with k.when((team <= last) & (lane == 0)):
         for row in range(block.rows):
-            commit(
-                frame,
-                part.split,
-                places,
-                {block.row: row},
-                block.column,
-                results[row * block.columns :][: block.columns],
-            )
+            own = results[row * block.columns :][: block.columns]
+            commit(frame, part.split, places, {block.row: row}, block.column, own)
     return k.finish()
 
 

@@ -133,7 +133,9 @@ class Frame:
             if axis == group[0]:
                 own = flat
             else:
-                flat, own = self.divisor(f"count_{axis}", f"ceil(extent_{axis} / {tiles.get(axis, 1)})").divide(flat)
+                # The axis's name is enclosed, so that no other axis's can spell this divisor's shift or multiplier.
+                count = self.divisor(f"axis_{axis}_count", f"ceil(extent_{axis} / {tiles.get(axis, 1)})")
+                flat, own = count.divide(flat)
             coordinates[axis] = own * tiles.get(axis, 1)
         return dict(reversed(coordinates.items()))
 

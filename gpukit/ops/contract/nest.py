@@ -121,6 +121,10 @@ class Nest:
         return cls(extents, operands, left, right, *map(tuple, merged))
 
     @property
+    def sources(self) -> tuple[Strided, Strided]:
+        return self.operands[self.left], self.operands[self.right]
+
+    @property
     def outputs(self) -> Group:
         return self.batch + self.rows + self.columns
 
@@ -141,8 +145,8 @@ class Nest:
         return axes, Layout(operand.dtype, shape, strides, operand.align)
 
     def reach(self) -> int:
-        """The largest number that a kernel's indices must hold."""
-        most = larger(self.count(self.outputs), self.count(self.depth))
+        """The largest number that a kernel's indices must hold. A split depth's last parts may overshoot."""
+        most = larger(self.count(self.outputs), 2 * self.count(self.depth))
         for operand in self.operands.values():
             for gather in operand.gathers:
                 most = larger(most, larger(gather.extent, 2 * gather.index.magnitude(self.extents)))
@@ -156,14 +160,11 @@ def _slowest_first(axes: Sequence[str], operand: Strided) -> Group:
 def _merged(group: Group, extents: Mapping[str, int], operands: Sequence[Strided]) -> dict[str, int]:
     """Neighbours that are contiguous in every operand become one axis, with the faster one's name."""
     gathered, merged = set().union(*(operand.gathered_axes for operand in operands)), dict[str, int]()
+
+    def joins(slower: str, axis: str) -> bool:
+        contiguous = (own.strides.get(slower, 0) == own.strides.get(axis, 0) * extents[axis] for own in operands)
+        return not {slower, axis} & gathered and all(contiguous)
+
     for slower, axis in zip((None, *group), group, strict=False):
-        joins = slower is not None and not {slower, axis} & gathered
-        if (
-            slower
-            and joins
-            and all(o.strides.get(slower, 0) == o.strides.get(axis, 0) * extents[axis] for o in operands)
-        ):
-            merged[axis] = merged.pop(slower) * extents[axis]
-        else:
-            merged[axis] = extents[axis]
+        merged[axis] = merged.pop(slower) * extents[axis] if slower and joins(slower, axis) else extents[axis]
     return merged

@@ -63,6 +63,7 @@ def reference(contraction: Contraction, inputs: Arrays, part: tuple[slice, ...],
     magnitude, winner, stride = np.zeros(shape), np.full(shape, -1), math.prod(others)
     if "c" in inputs:
         merged = _numbers(contraction, inputs["c"][part])
+        merged = merged.astype(working.numpy) if semiring.beats else merged  # as each term is
         total = semiring.numpy_plus(total, merged if contraction.alpha is None else contraction.beta * merged)
         magnitude = np.abs(np.where(total == semiring.zero, 0, total))
 
@@ -83,9 +84,10 @@ def reference(contraction: Contraction, inputs: Arrays, part: tuple[slice, ...],
             terms = terms.astype(working.numpy)  # where the kernel ties, so must this
         best = semiring.numpy_plus.reduce(terms, axis=-1)
         before, total = total, semiring.numpy_plus(total, best)
-        winner = np.where(
-            total != before, start * stride + np.argmax(terms == np.expand_dims(best, -1), axis=-1), winner
-        )
+        if semiring.plus is None:  # +inf outweighs NaN
+            total = np.where(np.isposinf(before) | np.isposinf(terms).any(axis=-1), np.inf, total)
+        position = start * stride + np.argmax(terms == np.expand_dims(best, -1), axis=-1)
+        winner = np.where(total != before, position, winner)
     return _finished(contraction, np.asarray(total), np.asarray(magnitude), winner, first * stride, out)
 
 

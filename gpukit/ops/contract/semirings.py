@@ -95,7 +95,7 @@ class Accumulation:
     def finish(self, state: State) -> State:
         value, *rest = state
         if self.semiring.beats and self.working.is_float:
-            value += 0.0  # one zero, whatever the order of the terms
+            value = value + 0.0  # one zero, whatever the order of the terms
         elif self.semiring.beats and self.semiring.has_stand_in:
             finite = value < INTEGER_FINITE_LIMIT if self.zero > 0 else value > -INTEGER_FINITE_LIMIT
             value, rest = select(finite, value, self.zero), [select(finite, index, -1) for index in rest]
@@ -120,12 +120,15 @@ class Winner(Accumulation):
         return *super().merge(state, other), select(wins, other[1], state[1])
 
     def resume(self, result: State) -> State:
-        return result if len(result) == 2 else (result[0], constant(result[0].code, -1, I32))
+        if len(result) == 2:
+            return result
+        (value,) = result  # as NaN, it would lose its value to any term and still keep its index
+        return *super().merge(result, (constant(value.code, self.zero, self.working),)), constant(value.code, -1, I32)
 
 
 class LogSum(Accumulation):
     """The largest term, and the sum of exponentials against it. The largest starts finite, so that
-    a term of -inf is infinitely far below it and adds nothing."""
+    a term of -inf is infinitely far below it and adds nothing. One of +inf is the result, even beside NaN."""
 
     def __init__(self, semiring: Semiring, working: DType) -> None:
         super().__init__(semiring, working)

@@ -23,6 +23,7 @@ class Spec:
 
     output: tuple[str, ...]
     operands: tuple[tuple[Index, ...], tuple[Index, ...]]
+    written: tuple[str, ...] = ()  # the axes in the order of the text, where the indices do not keep it
 
 
 @functools.lru_cache(maxsize=256)
@@ -34,9 +35,9 @@ def parse_spec(text: str) -> Spec:
 
 class _Tokens:
     def __init__(self, text: str, token: re.Pattern[str]) -> None:
-        self.text = " ".join(text.split())
+        self.text = "".join(letter if letter.isprintable() else "?" for letter in " ".join(text.split()))
         self.tokens = [(found[0], found.start()) for found in token.finditer(self.text)] + [("", len(self.text))]
-        self.at = 0
+        self.at, self.written = 0, list[str]()
 
     @property
     def next(self) -> str:
@@ -104,10 +105,12 @@ class _IndexForm(_Tokens):
         self.expect("=")
         first, a = self.operand()
         self.expect("*", "'*', which stands for the semiring's product,")
+        if self.next == first:
+            self.fail(f"both operands are called {first}; name them apart, and give the array twice")
         second, b = self.operand()
         self.expect("", "the end, after two operands")
         a, b = (b, a) if first == "b" or second == "a" else (a, b)
-        return Spec(output, (tuple(index for index, _ in a), tuple(index for index, _ in b)))
+        return Spec(output, (tuple(index for index, _ in a), tuple(index for index, _ in b)), tuple(self.written))
 
     def operand(self) -> tuple[str, list[tuple[Index, int]]]:
         if not self.next[:1].isalpha():
@@ -140,13 +143,9 @@ class _IndexForm(_Tokens):
                 self.fail("a divisor is a constant above 0", start)
             if left.axes and right.axes:
                 self.fail("an index is affine, so two axes cannot be multiplied", start - 1)
-            left = (
-                left // right.constant
-                if symbol == "//"
-                else right * left.constant
-                if right.axes
-                else left * right.constant
-            )
+            if right.axes:
+                left, right = right, left
+            left = left // right.constant if symbol == "//" else left * right.constant
         return left
 
     def factor(self, depth: int) -> Index:
@@ -160,4 +159,7 @@ class _IndexForm(_Tokens):
             return inner
         if not (self.next.isascii() and self.next[:1].isalnum()):
             self.fail("expected an axis or a number")
-        return Index(constant=int(self.take())) if self.next.isdigit() else Index.of(self.take())
+        if self.next.isdigit():
+            return Index(constant=int(self.take()))
+        self.written.append(self.next)
+        return Index.of(self.take())
