@@ -112,10 +112,8 @@ def _check_launch(program: Program, geometry: Geometry, arguments: Sequence[byte
         raise InputError(f"kernel {function.name} needs block {[*required, 1, 1][:3]}, not {list(geometry.block)}")
     if (most := function.directives.get("maxntid")) and math.prod(geometry.block) > math.prod(most):
         raise InputError(f"kernel {function.name} allows at most {math.prod(most)} threads in a block")
-    if any(op.form.family == "register_pool" for op in program.ops):
-        registers = (registers_at_entry(function.directives) or 0) * round_up(geometry.padded, WARPGROUP)
-        if registers > SM_REGISTERS:
-            raise InputError(f"kernel {function.name} starts with {registers} registers, and an SM has {SM_REGISTERS}")
+    if (registers := registers_at_entry(program) * round_up(geometry.padded, WARPGROUP)) > SM_REGISTERS:
+        raise InputError(f"kernel {function.name} starts with {registers} registers, and an SM has {SM_REGISTERS}")
 
     def declared(space: str) -> int:
         return sum(variable.size or 0 for variable in program.variables if variable.space == space)

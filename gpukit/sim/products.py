@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 WARPS = WARPGROUP // WARP
 _ROWS = 64
+_STRIP = 2**18 // _ROWS  # elements
 
 
 class Shape(NamedTuple):
@@ -99,6 +100,16 @@ def _matrix(operands: Sequence[Operand], type_name: str, k_major: bool) -> Array
     return elements(np.ascontiguousarray(joined.swapaxes(1, 2)), type_name).swapaxes(1, 2)
 
 
+def _multiply(a: Array, b: Array) -> Array:
+    """In strips of B so small that BLAS starts no threads, which on a busy machine cost it 50 times the work."""
+    count, n, k = b.shape
+    width = max((columns for columns in range(8, _STRIP // k + 1, 8) if n % columns == 0), default=8)
+    product = np.empty((count, _ROWS, n), np.float32)
+    strips = product.reshape(count, _ROWS, -1, width).swapaxes(1, 2)
+    np.matmul(a[:, None], b.reshape(count, -1, width, k).swapaxes(2, 3), out=strips)
+    return product
+
+
 class _Accumulator:
     def __init__(self, batch: "Batch", fragment: Fragment, shape: Shape) -> None:
         self.batch, self.fragment, self.dtype = batch, fragment, NUMPY[shape.result]
@@ -131,7 +142,7 @@ class _Accumulator:
         shape, keeps, rows = chain[0].shape, chain[0].keeps, chain[0].warpgroups // WARPS
         a = _matrix([product.a for product in chain], shape.a_type, shape.a_k_major)
         b = _matrix([product.b for product in chain], shape.b_type, shape.b_k_major)
-        total = ((-a if shape.negates else a) @ b.swapaxes(1, 2)).astype(self.values.dtype, copy=False)
+        total = _multiply(-a if shape.negates else a, b).astype(self.values.dtype, copy=False)
         if keeps.any():
             np.add(total, self.values[rows], out=total, where=True if keeps.all() else keeps[:, None, None])
         if shape.result != "f32":

@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from gpukit.backends.simulator import Simulator
 from gpukit.dtypes import U16, UNSIGNED
 from gpukit.errors import InputError, UnsupportedError
 from gpukit.layouts import Layout
+from gpukit.plan import Buffer, Launch, Plan
 from gpukit.tensor_maps import TensorMap
-from tests.sim.kit import check_twins, output, run, run_clean, twins, wait_for, without
+from tests.sim.kit import check_twins, kernel, output, run, run_clean, twins, wait_for, without
 
 START = """.shared .align 1024 .b8 box[4096]; .shared .align 8 .b64 gate; setp.eq.u32 p7, tid, 0;
     mov.u32 r2, box; mad.lo.u32 r2, tid, 16, r2; @p7 mbarrier.init.shared.b64 [gate], 1; bar.sync 0;\n"""
@@ -240,6 +242,15 @@ def test_a_launch_refuses_what_the_driver_would_and_what_is_unconfirmed():
         launch("", x, maps={"map": replace(sound, box=(257, 8))})
     with pytest.raises(UnsupportedError, match="narrower than its swizzle"):
         launch("", x, maps={"map": replace(sound, box=(8, 32), swizzle=128)})
+
+
+def test_a_maps_parameter_must_be_aligned():
+    x = np.ones((8, 64), "u2")
+    entry = kernel("", {}, maps=["map"])
+    entry = replace(entry, ptx=entry.ptx.replace(".align 64", ".align 8"))
+    launch = Launch(entry, (1, 1, 1), (1, 1, 1), (map_of(x, (8, 64))["map"],))
+    with pytest.raises(InputError, match="must declare its tensor map map_param"):
+        Simulator().run(Plan((launch,)), {"x": Buffer(x)})
 
 
 def test_counters_see_only_what_is_inside_the_tensor():

@@ -11,7 +11,7 @@ ROLES = "setp.lt.u32 p0, tid, 128; shr.u32 r1, tid, 7;"
 
 
 def split(producer, consumers):
-    return f"{ROLES} @!p0 setmaxnreg.inc.sync.aligned.u32 {consumers}; @p0 setmaxnreg.dec.sync.aligned.u32 {producer};"
+    return f"{ROLES} @p0 setmaxnreg.dec.sync.aligned.u32 {producer}; @!p0 setmaxnreg.inc.sync.aligned.u32 {consumers};"
 
 
 def moved(producer, consumers):
@@ -33,13 +33,21 @@ def test_a_budget_that_just_fits_and_one_that_does_not(block, directives, produc
     check_twins(launch, moved(producer, consumers), moved(producer + 8, consumers), "deadlock", "setmaxnreg asks for")
 
 
+AGAIN = split(24, 184) + "bar.sync 0; @!p0 setmaxnreg.inc.sync.aligned.u32 200;"
+
+
 @twins(
-    growing_downwards=(moved(24, 168), moved(24, 160), "trap", "inc to 160 registers, from 168"),
+    growing_downwards=(*without(AGAIN, "200", "176"), "trap", "inc to 176 registers, from 184"),
     shrinking_upwards=(moved(168, 168), moved(176, 168), "trap", "dec to 176"),
     part_of_a_warpgroup=(*without(split(24, 168), "tid, 128", "tid, 96"), "deadlock", "four warps"),
 )
 def test_setmaxnreg(right, wrong, kind, words):
     check_twins(functools.partial(run, block=384, directives=".maxnreg 168"), right, wrong, kind, words)
+
+
+@pytest.mark.parametrize("directives", [".maxnreg 248", ".maxntid 256 .minnctapersm 1"])
+def test_a_kernel_starts_with_no_more_than_it_ever_asks_for(directives):
+    assert run(moved(40, 232), block=256, directives=directives).kinds == []
 
 
 def test_the_count_at_entry_must_be_known_and_fit():

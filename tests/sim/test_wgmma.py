@@ -1,5 +1,7 @@
 """wgmma: its layouts, its arithmetic, and what must lie between it and the code around it."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -237,6 +239,12 @@ def test_warpgroups_keep_their_own_operands_scales_and_groups():
         st.global.f32 [own_out], r8;"""
     result = launch(body, 256)
     assert (result.kinds, result["out"].tolist()) == ([], [32] * 128 + [228] * 128)
+
+
+def test_in_a_cluster_an_address_must_be_masked_to_make_a_descriptor():
+    right, wrong = without(f"{ONE} {wait()}", "shr.u32 r0, r0, 4;", "bfe.u32 r0, r0, 4, 14;")[::-1]
+    in_pairs = functools.partial(run, grid=2, block=128, directives=".reqnctapercluster 2")
+    check_twins(in_pairs, right, wrong, "uninitialized", "nothing has written")
 
 
 def test_a_product_lands_as_late_as_it_may():

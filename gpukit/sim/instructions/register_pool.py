@@ -1,11 +1,11 @@
 """Register reallocation
 
 A block's pool holds only what its warps have given back. The count at entry is the kernel's `.maxnreg`,
-or else the most that `.reqntid` or `.maxntid` allows with `.minnctapersm`.
+or else the most that `.reqntid` or `.maxntid` allows with `.minnctapersm`, but no more than its largest `setmaxnreg`.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,24 +17,28 @@ from gpukit.targets import SM_REGISTERS, WARP
 
 if TYPE_CHECKING:
     from gpukit.sim.batch import Batch
+    from gpukit.sim.program import Program
 
 _COUNTS = range(24, 257, 8)
 
 
-def registers_at_entry(directives: Mapping[str, tuple[int, ...]]) -> int | None:
-    if most := directives.get("maxnreg"):
-        return round_up(most[0], _COUNTS.step)
+def registers_at_entry(program: "Program") -> int:
+    """0 if ptxas could not tell, or the kernel has no setmaxnreg."""
+    asked = [op.instruction.operands[0] for op in program.ops if op.form.decode is set_max_registers]
+    most, directives = max((count for count in asked if isinstance(count, int)), default=0), program.function.directives
+    if limit := directives.get("maxnreg"):
+        return min(round_up(limit[0], _COUNTS.step), most)
     threads, blocks = directives.get("reqntid") or directives.get("maxntid"), directives.get("minnctapersm")
     if not threads or not blocks:
-        return None
-    resident = round_up(round_up(math.prod(threads), WARP) * blocks[0], WARPGROUP)  # a quarter of the SM for each warp
-    return min(SM_REGISTERS // max(resident, 1) // _COUNTS.step * _COUNTS.step, _COUNTS[-1])
+        return 0
+    resident = round_up(round_up(math.prod(threads), WARP) * blocks[0], WARPGROUP)  # warps go to four partitions
+    return min(SM_REGISTERS // max(resident, 1) // _COUNTS.step * _COUNTS.step, most)
 
 
 class _Pool:
     def __init__(self, batch: "Batch") -> None:
         self.batch, shape = batch, (batch.blocks, batch.geometry.warps)
-        self.entry = registers_at_entry(batch.context.program.function.directives) or 0
+        self.entry = registers_at_entry(batch.context.program)
         self.held = np.full(shape, self.entry)  # by each thread of a warp
         self.wanted = np.zeros(shape, np.int64)  # by the warps that wait
         self.history = np.zeros(shape, np.int64)  # a hash of the counts that each warp has asked for
