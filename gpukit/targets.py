@@ -18,7 +18,10 @@ STATIC_SHARED_BYTES = 48 * 1024
 
 @dataclass(frozen=True)
 class Gpu:
-    """Nominal figures from the maker's data sheet. They feed models, never measurements."""
+    """Nominal figures from the maker's data sheet. They feed models, never measurements.
+
+    For a GPU that is present, `sms` and `l2_bytes` are its own: see `DeviceInfo.target`.
+    """
 
     name: str
     sms: int

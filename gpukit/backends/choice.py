@@ -1,5 +1,6 @@
 """Picks the backend. Nothing here loads the driver, pycuda or the simulator until it is asked to."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from gpukit.backends.base import Backend
 from gpukit.backends.context import import_pycuda
 from gpukit.backends.cuda import Cuda
 from gpukit.errors import GpukitError, MissingError, unknown
-from gpukit.targets import target_for_device
+from gpukit.targets import DEFAULT_TARGET, Target, target_for_device, target_named
 
 if TYPE_CHECKING:
     from gpukit.sim.launch import Options
@@ -34,11 +35,26 @@ def probe_gpu() -> Probe:
     return Probe(device, None)
 
 
+def chosen_target(arch: str | None, device: driver.DeviceInfo | None) -> Target:
+    return device.target(arch) if device else target_named(arch) if arch else DEFAULT_TARGET
+
+
+def own_target(arch: str | None) -> Target:
+    """For work that launches nothing on the GPU, and so needs no pycuda."""
+    with suppress(GpukitError):
+        return driver.probe().target(arch)
+    return chosen_target(arch, None)
+
+
+def backend_named(name: str) -> str:
+    if (backend := str(name).lower()) not in BACKENDS:
+        raise unknown("backend", name, BACKENDS)
+    return backend
+
+
 def choose_backend(name: str, options: "Options | None" = None) -> Backend:
     """`auto` never passes over a GPU that it cannot use: a slow run would hide the missing piece."""
-    if (name := name.lower()) not in BACKENDS:
-        raise unknown("backend", name, BACKENDS)
-    if name == "sim":
+    if (name := backend_named(name)) == "sim":
         return _simulator(options)
     if (probe := probe_gpu()).device is not None:
         return Cuda()

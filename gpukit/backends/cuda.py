@@ -1,29 +1,23 @@
 """Runs a Plan on an NVIDIA GPU."""
 
 import functools
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 
 from gpukit.backends import driver, hold
 from gpukit.backends.base import Buffers, Outcome, Progress, no_progress
 from gpukit.backends.context import Context, primary_context
+from gpukit.backends.loading import primary_loader
 from gpukit.backends.nvml import Monitor
-from gpukit.backends.ptxas import assemble, declared_target, ptxas_version
 from gpukit.backends.sampling import THOROUGH, Effort, take_samples
 from gpukit.backends.timing import Stopwatch, Timing
 from gpukit.dtypes import Array
-from gpukit.errors import GpukitError, UnsupportedError
 from gpukit.plan import Entry, Plan
-from gpukit.targets import target_for_device
 
 _ALLOCATION_ALIGN = 256
 _POISON = 0xFF  # as on the simulator: NaN in every float type
 _HOLD = Entry(hold.NAME, hold.PTX, ())
-
-_kernels: dict[tuple[int, str, str], driver.Kernel] = {}  # by device, PTX and entry name
-_kernels_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -60,11 +54,12 @@ class Cuda:
 
     def __init__(self, ordinal: int = 0) -> None:
         self.device = driver.probe(ordinal)
-        self.target = target_for_device(self.device.sm)
+        self.target = self.device.target()
         self.device_name = self.device.name
         self.driver_version = self.device.driver_version
         self.l2_bytes = self.device.l2_bytes
         self._context = primary_context(ordinal)
+        self._kernel = primary_loader(self.device).kernel
 
     @functools.cached_property
     def monitor(self) -> Monitor:
@@ -138,33 +133,3 @@ class Cuda:
         ):
             context.fill(source, 0x5A, size_bytes)
             return self.time(functools.partial(context.copy, destination, source, size_bytes), hot, effort)
-
-    def _kernel(self, entry: Entry) -> driver.Kernel:
-        key = (self.device.ordinal, entry.ptx, entry.name)
-        with _kernels_lock:
-            if key not in _kernels:
-                self._check_architecture(entry)
-                _kernels[key] = self._assembled(entry) or driver.Kernel(entry.ptx.encode(), entry.name)
-            return _kernels[key]
-
-    def _check_architecture(self, entry: Entry) -> None:
-        (sm, suffix), own = declared_target(entry.ptx), self.device.sm
-        newest = {"": own, "f": sm // 10 * 10 + 9, "a": sm}[suffix]  # any later GPU, its family, or itself
-        if not sm <= own <= newest:
-            raise UnsupportedError(
-                f"kernel {entry.name} is for sm_{sm}{suffix}, and the {self.device_name} is sm_{own}"
-            )
-
-    def _assembled(self, entry: Entry) -> driver.Kernel | None:
-        """From ptxas, so that what runs is what it reported on. None if it is missing, too old or too new.
-
-        The driver then compiles the PTX, and has the last word on whether that is sound.
-        """
-        with suppress(GpukitError):
-            if _major(ptxas_version()) <= _major(self.driver_version):
-                return driver.Kernel(assemble(entry, replace(self.target, sm=self.device.sm)).cubin, entry.name)
-        return None
-
-
-def _major(version: str) -> int:
-    return int(version.partition(".")[0])

@@ -8,20 +8,21 @@ import ctypes
 import functools
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpukit.dtypes import BF16, F16, F32, F64, I32, I64, U8, U16, U32, U64, UNSIGNED
-from gpukit.errors import DeviceError, GpukitError, MissingError, TooLargeError, UnsupportedError
+from gpukit.errors import DeviceError, GpukitError, InputError, MissingError, TooLargeError, UnsupportedError
 from gpukit.plan import Dim3
+from gpukit.targets import Target, target_for_device, target_named
 from gpukit.tensor_maps import MAP_ALIGN, MAP_BYTES, SWIZZLES, TensorMap
 
 DEFAULT_STREAM = 0
 
 _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-_PROTOTYPES: dict[str, list[Any]] = {
+_PROTOTYPES: dict[str, list[Any] | None] = {
     "cuInit": [c_uint],
     "cuGetErrorString": [c_int, POINTER(c_char_p)],
     "cuDriverGetVersion": [POINTER(c_int)],
@@ -30,11 +31,17 @@ _PROTOTYPES: dict[str, list[Any]] = {
     "cuDeviceGetPCIBusId": [c_char_p, c_int, c_int],
     "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
     "cuDeviceTotalMem_v2": [POINTER(c_size_t), c_int],
+    "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
+    "cuCtxGetDevice": [POINTER(c_int)],
+    "cuCtxPushCurrent_v2": [c_void_p],
+    "cuCtxPopCurrent_v2": [c_void_p],
     "cuCtxSynchronize": [],
+    "cuPointerGetAttribute": [c_void_p, c_int, c_uint64],
+    "cuMemsetD32Async": [c_uint64, c_uint, c_size_t, c_void_p],
     "cuModuleLoadDataEx": [POINTER(c_void_p), c_char_p, c_uint, POINTER(c_int), POINTER(c_void_p)],
     "cuModuleGetFunction": [POINTER(c_void_p), c_void_p, c_char_p],
     "cuFuncSetAttribute": [c_void_p, c_int, c_int],
-    "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)],
+    "cuLaunchKernel": None,  # its arguments are converted beforehand, and checking them again doubles a launch's cost
 }
 
 _INT_MAX = 2**31 - 1
@@ -44,6 +51,7 @@ _INVALID_VALUE = 1
 _L2_CACHE_SIZE, _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 38, 75, 76
 _CLOCK_RATE, _MULTIPROCESSOR_COUNT, _MEMORY_CLOCK_RATE, _GLOBAL_MEMORY_BUS_WIDTH = 13, 16, 36, 37
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_POINTER_CONTEXT, _POINTER_DEVICE_ORDINAL = 1, 9
 _JIT_ERROR_LOG_BUFFER, _JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 5, 6
 _MAP_TYPES = (U8, U16, U32, I32, U64, I64, F16, F32, F64, BF16)  # in the order of CUtensorMapDataType
 _INTERLEAVE_NONE, _L2_PROMOTION_128B, _OOB_FILL_ZERO = 0, 2, 0
@@ -84,6 +92,12 @@ class DeviceInfo:
     sms: int
     clock_hz: int
     bus_bytes_per_s: int  # the memory's peak
+
+    def target(self, arch: str | None = None) -> Target:
+        """Persistent kernels size their grids by the SMs, so code that can run here gets this GPU's own figures."""
+        target = target_named(arch) if arch else target_for_device(self.sm)
+        own = replace(target.gpu, sms=self.sms, l2_bytes=self.l2_bytes)
+        return replace(target, gpu=own) if target.sm <= self.sm else target
 
 
 @functools.cache
@@ -150,6 +164,42 @@ def probe(ordinal: int = 0) -> DeviceInfo:
     )
 
 
+def retain_primary(ordinal: int) -> int:
+    """The handle of a GPU's primary context, which is never released."""
+    device, context = c_int(), c_void_p()
+    _check(_library().cuDeviceGet(byref(device), ordinal))
+    _check(_library().cuDevicePrimaryCtxRetain(byref(context), device))
+    return context.value or 0
+
+
+def current_ordinal() -> int:
+    device = c_int()
+    _check(_library().cuCtxGetDevice(byref(device)))
+    return device.value
+
+
+def push(context: int) -> None:
+    if status := _library().cuCtxPushCurrent_v2(context):
+        raise _error(status)
+
+
+def pop() -> None:
+    _library().cuCtxPopCurrent_v2(None)
+
+
+def owner_of(address: int) -> tuple[int, int]:
+    """The GPU that holds this memory, and its context. That is 0 for a pool's memory, which belongs to none."""
+    ordinal, context = c_int(), c_void_p()
+    if _library().cuPointerGetAttribute(byref(ordinal), _POINTER_DEVICE_ORDINAL, address):
+        raise InputError(f"the array's address, {address:#x}, is not in a GPU's memory")
+    _library().cuPointerGetAttribute(byref(context), _POINTER_CONTEXT, address)
+    return ordinal.value, context.value or 0
+
+
+def fill_words(address: int, word: int, count: int, stream: int) -> None:
+    _check(_library().cuMemsetD32Async(address, word, count, stream))
+
+
 def synchronize(subject: str = "") -> None:
     """Wait for the current context's work. This is where a kernel's fault comes to light."""
     _check(_library().cuCtxSynchronize(), subject)
@@ -161,25 +211,31 @@ def has_faulted() -> bool:
 
 
 def encode_tensor_map(tensor_map: TensorMap, address: int) -> bytes:
-    """The CUtensorMap for a buffer at this address. The driver counts axes from the innermost."""
+    return map_encoder(tensor_map)(address)
+
+
+def map_encoder(tensor_map: TensorMap) -> Callable[[int], bytes]:
+    """Gives the CUtensorMap for a buffer at an address, to one thread at a time. The driver counts axes inside out."""
     if (encode := getattr(_library(), "cuTensorMapEncodeTiled", None)) is None:
         raise UnsupportedError("tensor maps need a driver for CUDA 12 or later; update the driver")
     dtype, rank = tensor_map.dtype, len(tensor_map.shape)
     room = ctypes.create_string_buffer(MAP_BYTES + MAP_ALIGN)
-    start = ctypes.addressof(room) + -ctypes.addressof(room) % MAP_ALIGN
-    status = encode(
-        c_void_p(start),
-        _MAP_TYPES.index(dtype if dtype in _MAP_TYPES else UNSIGNED[dtype.size]),
-        rank,
-        c_void_p(address),
+    result = (ctypes.c_char * MAP_BYTES).from_buffer(room, -ctypes.addressof(room) % MAP_ALIGN)
+    map_type = _MAP_TYPES.index(dtype if dtype in _MAP_TYPES else UNSIGNED[dtype.size])
+    description = (
         (c_uint64 * rank)(*map(int, tensor_map.shape[::-1])),
         (c_uint64 * rank)(*(int(stride) * dtype.size for stride in tensor_map.strides[-2::-1])),
         (c_uint * rank)(*map(int, tensor_map.box[::-1])),
         (c_uint * rank)(*[1] * rank),  # every element
         *(_INTERLEAVE_NONE, SWIZZLES.index(tensor_map.swizzle), _L2_PROMOTION_128B, _OOB_FILL_ZERO),
     )
-    _check(status, f"the tensor map of {tensor_map.buffer}")
-    return ctypes.string_at(start, MAP_BYTES)
+
+    def encoded(address: int) -> bytes:
+        if status := encode(result, map_type, rank, c_void_p(address), *description):
+            raise _error(status, f"the tensor map of {tensor_map.buffer}")
+        return result.raw
+
+    return encoded
 
 
 class Kernel:
@@ -214,11 +270,17 @@ class Call:
 
     def __init__(self, kernel: Kernel, grid: Dim3, block: Dim3, shared_bytes: int, arguments: Sequence[bytes]) -> None:
         kernel.allow_shared(int(shared_bytes))
-        self._kernel = kernel
-        self._geometry = [c_uint(int(number)) for number in (*grid, *block, shared_bytes)]
+        self._subject = kernel.subject
+        self._launch = functools.partial(
+            _library().cuLaunchKernel, kernel.handle, *map(int, (*grid, *block, shared_bytes))
+        )
         self._arguments = [ctypes.create_string_buffer(argument) for argument in arguments]  # kept alive for _pointers
         self._pointers = (c_void_p * len(arguments))(*map(ctypes.addressof, self._arguments))
 
+    def read_from(self, position: int, host_address: int) -> None:
+        """Take one argument from the caller's memory, as it is at each launch."""
+        self._pointers[position] = host_address
+
     def enqueue(self, stream: int = DEFAULT_STREAM) -> None:
-        status = _library().cuLaunchKernel(self._kernel.handle, *self._geometry, stream, self._pointers, None)
-        _check(status, self._kernel.subject)
+        if status := self._launch(c_void_p(stream), self._pointers, None):
+            raise _error(status, self._subject)

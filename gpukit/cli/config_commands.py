@@ -6,12 +6,10 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from gpukit.backends.driver import DeviceInfo
 from gpukit.cli import reports
 from gpukit.cli.op_commands import ARCH, BACKEND, JSON, SEED
 from gpukit.cli.output import out, print_indented
 from gpukit.harness.configs import Case, read_config, select_cases
-from gpukit.targets import DEFAULT_TARGET, Target, target_for_device, target_named
 
 PATH = click.Path(path_type=Path, readable=False)
 PARAMETERS = [
@@ -38,10 +36,6 @@ _STYLES |= {"faster": "green", "unclear": "yellow", "slower": "bold red"}
 def chosen_cases(config: Path, names: tuple[str, ...], dtype: str | None, variant: str | None) -> list[Case]:
     given = {"dtype": dtype, "variant": variant}
     return select_cases(read_config(config, {key: text for key, text in given.items() if text is not None}), names)
-
-
-def chosen_target(arch: str | None, device: DeviceInfo | None) -> Target:
-    return target_named(arch) if arch else target_for_device(device.sm) if device else DEFAULT_TARGET
 
 
 def print_table(caption: str, headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import click
 
-from gpukit.cli.op_commands import ARCH, JSON, SEED, OpGroup, Request, own_target
+from gpukit.backends.choice import own_target
+from gpukit.cli.op_commands import ARCH, JSON, SEED, OpGroup, Request
 from gpukit.harness import export
 from gpukit.harness.files import check_writable, write_text
 from gpukit.harness.tuning import local_gpu_name, planned

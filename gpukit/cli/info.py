@@ -5,10 +5,10 @@ from importlib import metadata
 import click
 
 from gpukit.backends.cache import cache_dir
-from gpukit.backends.choice import probe_gpu
+from gpukit.backends.choice import own_target, probe_gpu
 from gpukit.backends.ptxas import find_ptxas, ptxas_version
 from gpukit.cli import reports
-from gpukit.cli.op_commands import JSON, own_target
+from gpukit.cli.op_commands import JSON
 from gpukit.cli.output import out, print_json
 from gpukit.dtypes import DTYPES
 from gpukit.ops import OPS

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import click
 
+from gpukit.backends.choice import own_target
 from gpukit.cli import reports
 from gpukit.cli.inspect_report import Column, column_fields, print_columns
-from gpukit.cli.op_commands import ARCH, JSON, OpGroup, Request, own_target
+from gpukit.cli.op_commands import ARCH, JSON, OpGroup, Request
 from gpukit.cli.output import notice, print_json, progress
 from gpukit.errors import UnsupportedError
 from gpukit.harness.inspection import COUNTED_WORK, inspect_job, inspect_plan, least_moved_bytes, target_of
@@ -51,7 +52,7 @@ def _count(job: Job, gpu: Gpu) -> Column:
     counted = job.reduced(COUNTED_WORK)
     with progress(job.config.variant) as on_progress:
         inspection = inspect_job(counted, on_progress)
-    floor_us = gpu.floor_us(job.moved_bytes, job.problem.flops(), job.problem.dtype)
+    floor_us = job.problem.floor_us(job.layouts, gpu)
     return Column(job.config.variant, inspection, gpu, floor_us, reports.job_fields(job), counted.changes_from(job))
 
 

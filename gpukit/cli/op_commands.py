@@ -6,12 +6,11 @@ from typing import Any
 
 import click
 
-from gpukit.backends import driver
-from gpukit.errors import GpukitError, InputError
+from gpukit.errors import InputError
 from gpukit.ops import OPS, op_named
 from gpukit.ops.options import FLAG
 from gpukit.ops.problem import AnyProblem, as_text
-from gpukit.targets import DEFAULT_TARGET, TARGETS, Target, target_for_device, target_named
+from gpukit.targets import TARGETS
 
 ARCH = click.Option(["--arch"], metavar="SM", help=f"{', '.join(TARGETS)}.  [default: the GPU's, else sm_80]")
 BACKEND = click.Option(
@@ -79,13 +78,3 @@ def _flags(op: type[AnyProblem]) -> list[click.Parameter]:
             default = "" if defaults[name] is None else f"  [default: {as_text(defaults[name])}]"
             flags.append(click.Option([flag], metavar=option.kind.metavar, help=option.help + default))
     return flags
-
-
-def own_target(arch: str | None) -> Target:
-    """For commands that launch nothing on the GPU, and so need no pycuda."""
-    if arch:
-        return target_named(arch)
-    try:
-        return target_for_device(driver.probe().sm)
-    except GpukitError:
-        return DEFAULT_TARGET

@@ -8,7 +8,7 @@ import click
 from rich.text import Text
 
 from gpukit.backends.base import Backend
-from gpukit.backends.choice import choose_backend
+from gpukit.backends.choice import choose_backend, chosen_target
 from gpukit.backends.cuda import Cuda
 from gpukit.cli import reports
 from gpukit.cli.op_commands import ARCH, BACKEND, JSON, SEED, OpGroup, Request
@@ -21,7 +21,6 @@ from gpukit.harness.operands import expected_layouts
 from gpukit.harness.running import OWN_KERNELS, Run, run_job
 from gpukit.harness.tuning import planned
 from gpukit.ops.problem import AnyProblem
-from gpukit.targets import target_named
 
 
 def _run(
@@ -45,8 +44,8 @@ def _run(
     problem = op.create(request.options, files.arrays)
     destinations = _destinations(problem, outputs)
     backend = choose_backend(backend_name, OWN_KERNELS)
-    target = target_named(arch) if arch else backend.target
-    gpu_name = backend.device_name if isinstance(backend, Cuda) else None
+    device = backend.device if isinstance(backend, Cuda) else None
+    target, gpu_name = chosen_target(arch, device), device.name if device else None
     job = planned(problem, target, request.variant, expected_layouts(problem, files.arrays), gpu_name)
     if files.arrays and (absent := [name for name in op.inputs if name not in files.arrays]):
         notice(f"No file gives {' or '.join(absent)}, so random numbers stand in.")
