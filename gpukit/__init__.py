@@ -1,4 +1,51 @@
 """gpukit: generate, compile, launch and verify PTX kernels, with or without a GPU.
 
-The command line is the public surface. The modules below this one are internal.
+The public surface is the command line, the names below and `gpukit.kernel`. Every other module is internal.
 """
+
+import importlib
+from typing import TYPE_CHECKING
+
+from gpukit.errors import (
+    BuildError,
+    DeviceError,
+    GpukitError,
+    InputError,
+    MissingError,
+    SimulatorWarning,
+    TooLargeError,
+    UnsupportedError,
+)
+
+__all__ = [
+    "BuildError",
+    "DeviceError",
+    "GpukitError",
+    "InputError",
+    "MissingError",
+    "SimulatorWarning",
+    "TooLargeError",
+    "UnsupportedError",
+    "attention",
+    "contract",
+    "conv2d",
+    "ger",
+    "matmul",
+    "permute",
+    "softmax",
+    "transpose",
+]
+
+if TYPE_CHECKING:
+    from gpukit.api import attention, contract, conv2d, ger, matmul, permute, softmax, transpose
+else:
+
+    def __getattr__(name: str) -> object:
+        """The functions bring in NumPy and every op, so they are imported at first use."""
+        if name not in __all__:
+            raise AttributeError(f"module 'gpukit' has no attribute '{name}'")
+        globals()[name] = function = getattr(importlib.import_module("gpukit.api"), name)
+        return function
+
+    def __dir__() -> list[str]:
+        return __all__

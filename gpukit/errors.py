@@ -32,6 +32,10 @@ class BuildError(GpukitError, TypeError):
     """A kernel misuses the builder."""
 
 
+class SimulatorWarning(RuntimeWarning):
+    """There is no GPU, so calls run on the simulator. Given once in a process."""
+
+
 def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:
     """The error for a name outside `choices`, with the nearest one or else all of them."""
     valid = list(choices)

@@ -3,6 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any, Self
+
+import numpy as np
 
 from gpukit.dtypes import Array, DType, dtype_of
 from gpukit.errors import InputError
@@ -11,6 +15,24 @@ from gpukit.targets import VECTOR_BYTES
 
 def address_of(array: Array) -> int:
     return int(array.ctypes.data)
+
+
+class Placeholder(np.ndarray[Any, Any]):
+    """Stands for an array on a GPU wherever only its type, shape, strides and address matter. It cannot be read."""
+
+    __array_ufunc__ = None  # type: ignore[assignment]
+
+    @classmethod
+    def at(cls, address: int, dtype: DType, shape: Sequence[int], byte_strides: Sequence[int], writable: bool) -> Self:
+        data = address or VECTOR_BYTES, not writable  # NumPy refuses the null address of an empty array
+        fields = {"data": data, "typestr": f"u{dtype.size}", "shape": tuple(shape), "strides": tuple(byte_strides)}
+        return np.asarray(SimpleNamespace(__array_interface__=fields)).view(dtype.numpy).view(cls)
+
+    def __repr__(self) -> str:
+        """A debugger that printed the elements would crash."""
+        return f"<{self.dtype}{list(self.shape)} on a GPU>"
+
+    __str__ = __repr__
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A problem's arrays: the user's where there are any, and else made up from a seed."""
 
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from gpukit.dtypes import Array, DType
 from gpukit.errors import InputError
 from gpukit.harness.memory import GUARD_BYTES, allocate
-from gpukit.layouts import Layout
+from gpukit.layouts import Layout, address_of
 from gpukit.ops.problem import AnyProblem, Arrays, Operand
 from gpukit.plan import Buffer
 
@@ -23,15 +24,12 @@ class Operands:
     @classmethod
     def of(cls, problem: AnyProblem, given: Arrays, seed: int = 0) -> "Operands":
         """`given` may hold outputs too. Those and in-place operands are written where they are."""
-        operands, buffers = problem.operands(), {}
-        for name in dict.fromkeys([*operands, *given]):
-            role = operands[name].role if name in operands else "input"
-            array = problem.view(name, given[name]) if name in given else _made_up(name, operands[name], seed)
-            buffers[name] = Buffer(array, role != "input", role != "output", 0 if name in given else GUARD_BYTES)
-        for name in given:
-            if buffers[name].writable:
-                _check_apart(name, buffers)
-        return cls(buffers)
+        own = given_buffers(problem, given)
+        buffers = {
+            name: own.get(name) or _buffer(_made_up(name, operand, seed), operand, GUARD_BYTES)
+            for name, operand in problem.operands().items()
+        }
+        return cls(buffers | own)
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -47,7 +45,32 @@ def expected_layouts(problem: AnyProblem, given: Arrays) -> dict[str, Layout]:
     return problem.layouts() | {name: Layout.of(problem.view(name, array)) for name, array in given.items()}
 
 
-def _check_apart(name: str, buffers: dict[str, Buffer]) -> None:
+def given_buffers(problem: AnyProblem, given: Arrays, labels: Mapping[str, str] = {}) -> dict[str, Buffer]:
+    """The user's own arrays, checked against the problem and one another. `labels` renames them in messages."""
+    operands = problem.operands()
+    try:
+        buffers = {name: _buffer(problem.view(name, array), operands.get(name)) for name, array in given.items()}
+        for name, buffer in buffers.items():
+            if buffer.writable:
+                merged = name != "c" and "c" in buffers and _is_same(buffer.array, buffers["c"].array)
+                check_apart(name, {other: own for other, own in buffers.items() if other != "c" or not merged})
+    except InputError as error:
+        subject, _, rest = str(error).partition(" ")
+        raise InputError(f"{labels.get(subject, subject)} {rest}") from None
+    return buffers
+
+
+def _buffer(array: Array, operand: Operand | None, guard: int = 0) -> Buffer:
+    role = operand.role if operand else "input"
+    return Buffer(array, role != "input", role != "output", guard)
+
+
+def _is_same(one: Array, other: Array) -> bool:
+    """An element of c is read only by the thread that then writes it, so a result may take exactly its place."""
+    return address_of(one) == address_of(other) and Layout.of(one) == Layout.of(other)
+
+
+def check_apart(name: str, buffers: Mapping[str, Buffer]) -> None:
     output = buffers[name].array
     if not output.flags.writeable:
         raise InputError(f"{name} is read-only")

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpukit.dtypes import F16, FLOATS, I32, Array, DType, dtype_of
 from gpukit.errors import InputError
-from gpukit.layouts import Layout, Layouts
+from gpukit.layouts import Layout, Layouts, Placeholder
 from gpukit.ops.attention.planner import plan_fused
 from gpukit.ops.attention.tiling import (
     VARIANTS,
@@ -111,6 +111,8 @@ class Attention(Problem[AttentionConfig]):
             raise InputError(f"kv_len is {dtype_of(lengths)}, and must be integer")
         if lengths.shape not in ((), (1,), (self.batch,)):
             raise InputError(f"kv_len has shape {list(lengths.shape)}, and needs one count for each of {self.batch}")
+        if isinstance(lengths, Placeholder):  # the kernels clamp what they read
+            return lengths
         if (outside := lengths[(lengths < 0) | (lengths > self._seq_kv)]).size:
             raise InputError(f"kv_len holds {outside[0]}, outside 0 to seq_kv = {self._seq_kv}")
         return lengths

@@ -1,0 +1,160 @@
+"""A call on arrays that are on a GPU already. It queues its kernels on the caller's stream, and never waits.
+
+All that depends only on the options and the layouts is done once. What is left is the warm path, where each
+microsecond shows: `scripts/call-overhead.py` measures it.
+"""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpukit.backends import driver
+from gpukit.backends.choice import backend_named
+from gpukit.backends.replay import Replay
+from gpukit.dtypes import I32, U8, Array
+from gpukit.errors import InputError
+from gpukit.layouts import Placeholder, address_of
+from gpukit.library.kinds import OTHER, Form, Kind, Pycuda, kind_of
+from gpukit.library.places import Place
+from gpukit.library.work import Work
+from gpukit.sizes import round_up
+
+_KEPT_CALLS = 1024
+_KEPT_CHECKS = 256
+_SCRATCH_ALIGN = 256
+_APART = 2**48  # between the made-up addresses that a plan is made for
+_COUNTS = "kv_len"  # the one input that may stay on the host
+
+
+class _Prepared:
+    def __init__(
+        self, work: Work, kind: Kind, place: Place, names: Sequence[str], forms: Sequence[Form], counts: int | None
+    ) -> None:
+        """`counts` is the length of a kv_len that is on the host."""
+        self._kind, self._names, self._forms = kind, names, forms
+        if len({form[4] for form in forms} - {None}) > 1:
+            where = ", ".join(f"{name} on GPU {form[4]}" for name, form in zip(names, forms, strict=True))
+            raise InputError(f"a call's arrays must be on one GPU, and this has {where}")
+        origins = [number * _APART + form[3] for number, form in enumerate(forms, 1)]
+        arrays = self._placeholders(origins)
+        listed = {} if counts is None else {_COUNTS: Placeholder.at(_APART // 2, I32, [counts], [I32.size], False)}
+        self.task = task = work.task(arrays | listed, place.loader.device)
+        own, buffers = [task.names[name] for name in names], task.check(arrays)
+        assert [address_of(buffers[name].array) for name in own] == origins, "a view must keep element 0"
+
+        self.written = [index for index, name in enumerate(own) if buffers[name].writable]
+        bounds = [np.lib.array_utils.byte_bounds(array) for array in arrays.values()]
+        reach = [(low - origin, high - origin) for (low, high), origin in zip(bounds, origins, strict=True)]
+        # Two arrays can only overlap if the distance between them lies within these limits.
+        self.limits = [
+            (one, other, reach[one][0] - reach[other][1], reach[one][1] - reach[other][0])
+            for one in self.written
+            for other in range(len(own))
+            if other != one
+        ]
+        self.check_at = functools.lru_cache(_KEPT_CHECKS)(self._check_at)
+
+        self.fresh = [(layout.shape, layout.dtype) for layout in task.fresh.values()]
+        scratch = {**task.plan.scratch, **{name: array.nbytes for name, array in listed.items()}}
+        sizes = [round_up(max(int(size), 1), _SCRATCH_ALIGN) for size in scratch.values()]
+        *self.scratch_offsets, self.scratch_bytes = itertools.accumulate(sizes, initial=0)
+        self.results = [[*own, *task.fresh].index(name) for name in task.results]
+        self.replay = Replay(task.plan, [*own, *task.fresh, *scratch], place.loader)
+
+    def _placeholders(self, addresses: Sequence[int]) -> dict[str, Array]:
+        arrays: dict[str, Array] = {}
+        for name, address, (theirs, shape, steps, *_, writable) in zip(
+            self._names, addresses, self._forms, strict=True
+        ):
+            dtype, strides = self._kind.elements(theirs, steps)
+            arrays[name] = Placeholder.at(address, dtype, shape, strides, writable)
+        return arrays
+
+    def _check_at(self, *addresses: int) -> None:
+        self.task.check(self._placeholders(addresses))
+
+
+_prepared = functools.lru_cache(_KEPT_CALLS)(_Prepared)
+
+
+def call(work: Work, given: dict[str, Any], backend: str, first: Any, kind: Kind) -> list[Any]:
+    if backend != "auto" and backend_named(backend) == "sim":
+        raise InputError("the simulator cannot reach arrays on a GPU; copy them to the host")
+    counts, first_type = None, type(first)
+    for array in given.values():
+        if type(array) is not first_type or not kind.is_on_device(array):
+            kind, counts = _reconcile(given, kind)
+            break
+    addresses, forms = [], []
+    for name, array in given.items():
+        address, form = kind.read(name, array)
+        addresses.append(address)
+        forms.append(form)
+    if (context := kind.context_to_push(addresses)) is None:
+        return _launch(work, kind, given, addresses, tuple(forms), counts)
+    with context.current():
+        return _launch(work, kind, given, addresses, tuple(forms), counts)
+
+
+def _reconcile(given: dict[str, Any], kind: Kind) -> tuple[Kind, Array | None]:
+    """For arrays that are not all alike: the kind that suits them all. Takes out a kv_len that is on the host."""
+    first, counts = next(iter(given)), None
+    for name, array in list(given.items()):
+        if not (own := kind_of(array)).is_on_device(array):
+            if name != _COUNTS:
+                raise InputError(f"{first} is on a GPU, and {name} is not; put all of a call's arrays on one side")
+            counts = np.atleast_1d(own.on_host(name, given.pop(name)))
+        elif {type(own), type(kind)} == {Kind, Pycuda}:
+            kind = OTHER
+        elif type(own) is not type(kind):
+            raise InputError(
+                f"{first} is from {kind.name} and {name} from {own.name}, which keep different streams; "
+                "convert one with from_dlpack"
+            )
+    return kind, counts
+
+
+def _launch(
+    work: Work,
+    kind: Kind,
+    given: Mapping[str, Any],
+    addresses: list[int],
+    forms: tuple[Form, ...],
+    counts: Array | None,
+) -> list[Any]:
+    place, arrays = kind.place(forms[0][4]), list(given.values())
+    stream = kind.stream(arrays, place.loader.device.ordinal)
+    driver.push(place.context)  # a new thread has no context, and the caller's may be on another GPU
+    try:
+        prepared = _prepared(work, kind, place, tuple(given), forms, None if counts is None else len(counts))
+        for one, other, low, high in prepared.limits:
+            if low < addresses[other] - addresses[one] < high:
+                prepared.check_at(*addresses)
+                break
+        for shape, dtype in prepared.fresh:
+            array, address = kind.empty(arrays[0], shape, dtype)
+            arrays.append(array)
+            addresses.append(address)
+        if prepared.scratch_bytes:
+            # It is given back on return, and the allocator lends it again only to later work on this stream.
+            _scratch, address = kind.empty(arrays[0], (prepared.scratch_bytes,), U8)
+            addresses += [address + offset for offset in prepared.scratch_offsets]
+        if counts is not None:
+            prepared.task.check({_COUNTS: counts})
+            _write_counts(counts, addresses[-1], stream)
+        prepared.replay.launch(addresses, stream)
+    finally:
+        driver.pop()
+    for index in prepared.written:
+        kind.written(arrays[index])
+    return [arrays[index] for index in prepared.results]
+
+
+def _write_counts(counts: Array, address: int, stream: int) -> None:
+    """By fills, since a copy from the host may wait for the stream, and a graph would read its source again."""
+    for count, run in itertools.groupby(counts.tolist()):
+        driver.fill_words(address, count, length := len(list(run)), stream)
+        address += length * I32.size
