@@ -43,10 +43,8 @@ def _keys_to_visit(work: Work, band: Band, split: Value | None) -> tuple[Value, 
     start = work.k.constant(0, I32) if oldest is None else maximum(oldest, 0) // WIDTH * WIDTH
     if split is None:
         return start, stop
-    splits, steps = (
-        work.given.divisor("splits", "parts of the keys"),
-        maximum(stop - start + (keys - 1), 0).to(U32) // keys,
-    )
+    splits = work.given.divisor("splits", "parts of the keys")
+    steps = maximum(stop - start + (keys - 1), 0).to(U32) // keys
     each = splits.divide(steps + splits.value - 1)[0].to(I32) * keys
     return start + split * each, minimum(start + (split + 1) * each, stop)
 

@@ -3,7 +3,7 @@
 from functools import cache
 
 from gpukit.dtypes import F32, I32, I64, U32, DType
-from gpukit.ops.attention.visibility import Limits
+from gpukit.ops.attention.visibility import NO_LIMITS
 from gpukit.ops.attention.work import Parameters
 from gpukit.ptx.builder import Built, Kernel
 from gpukit.ptx.values import assign, fma, minimum
@@ -14,29 +14,22 @@ from gpukit.tiles.rows import RunningSum, Team, exp_difference, normaliser
 
 THREADS = 128
 TEAM = 16  # lanes that share the parts
+TEAMS = THREADS // TEAM
 COLUMNS = 8  # of one row, to a team
 
 
 @cache
 def merge(target: Target, dtype: DType, dim: int, lse: bool) -> Built:
-    teams, pieces = THREADS // TEAM, dim // COLUMNS
-    k = Kernel(
-        "attention_merge",
-        target,
-        THREADS,
-        "Weighs each part by its log-sum-exp.",
-        f"ceil(all_rows * {pieces} / {teams})",
-    )
-    given, team = Parameters(k, Limits(False, False, False), None), Team(k, TEAM)
+    pieces, doc = dim // COLUMNS, "Weighs each part by its log-sum-exp."
+    k = Kernel("attention_merge", target, THREADS, doc, f"ceil(all_rows * {pieces} / {TEAMS})")
+    given, team = Parameters(k, NO_LIMITS, None), Team(k, TEAM)
     splits, count = given.size("splits"), given.size("all_rows") * pieces
-    number = k.block * teams + team.number
+    number = k.block * TEAMS + team.number
     own = minimum(number, count - 1).to(U32)
     row, column = (own // pieces).to(I32), (own % pieces).to(I32) * COLUMNS
     first = row.to(I64) * splits.to(I64)
-    parts, logs = (
-        k.input("parts", F32, "[row, split, dim]", 4) + (first * dim) + column,
-        k.input("part_lse", F32) + first,
-    )
+    parts = k.input("parts", F32, "[row, split, dim]", 4) + (first * dim) + column
+    logs = k.input("part_lse", F32) + first
 
     k.phase("The whole row's maximum and sum")
     running = RunningSum(k, F32)
@@ -55,9 +48,8 @@ def merge(target: Target, dtype: DType, dim: int, lse: bool) -> Built:
     with k.when((number < count) & (team.member == 0)):
         flat_head, position = given.divisor("queries", "seq").divide(row)
         batch, head = given.divisor("query_heads", "of o").divide(flat_head)
-        (given.rows("o", k.output("o", dtype, vector=COLUMNS), batch, head).below(position).start + column).store(
-            result
-        )
+        o = given.rows("o", k.output("o", dtype, vector=COLUMNS), batch, head)
+        (o.below(position).start + column).store(result)
         if lse:
             log_sums = given.rows("lse", k.output("lse", F32), batch, head)
             log_sums.below(position).start.store(largest + log_of_sum(total), column == 0)

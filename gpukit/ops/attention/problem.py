@@ -11,6 +11,7 @@ from gpukit.dtypes import F16, FLOATS, I32, Array, DType, dtype_of
 from gpukit.errors import InputError
 from gpukit.layouts import Layout, Layouts, Placeholder
 from gpukit.ops.attention.planner import plan_fused
+from gpukit.ops.attention.task import Task
 from gpukit.ops.attention.tiling import (
     VARIANTS,
     AttentionConfig,
@@ -19,7 +20,7 @@ from gpukit.ops.attention.tiling import (
     configure_fused,
     obstacle,
 )
-from gpukit.ops.attention.unfused import Unfused
+from gpukit.ops.attention.unfused import configure_unfused, plan_unfused
 from gpukit.ops.attention.visibility import Limits
 from gpukit.ops.masks import ALIGNMENT, MASK, check_mask, made_up_mask, reference_softmax
 from gpukit.ops.options import COUNTS, DTYPE, FLAG, REAL, SIZE, option
@@ -134,26 +135,28 @@ class Attention(Problem[AttentionConfig]):
             operands["lse"] = Operand(Layout.dense(self.dtype.accumulator, queries.shape[:3]), "output")
         return operands
 
-    def _arguments(self, layouts: Layouts, target: Target) -> tuple[Layouts, float, Limits, int, Target]:
+    def task(self, layouts: Layouts, target: Target) -> Task:
         require(self.seq <= _LONGEST and self._seq_kv <= _LONGEST, "at most 2^29 queries and keys")
         limits = Limits(self.causal, self.causal_align == "top-left", self.window is not None)
-        return layouts, self._scale, limits, smaller(self.window or 0, 2 * _LONGEST), target
+        shapes = {"mask": self._scores_shape, "kv_len": (self.batch,)}
+        layouts = {name: own.broadcast(shapes[name]) if name in shapes else own for name, own in layouts.items()}
+        return Task(layouts, self._scale, limits, smaller(self.window or 0, 2 * _LONGEST), target)
 
     def configure(self, layouts: Layouts, target: Target, variant: str | None) -> AttentionConfig:
         if (variant := choose_variant(layouts, target, variant)) != "unfused":
             return configure_fused(layouts, target, variant, self.causal)
-        steps = Unfused(*self._arguments(layouts, target)).configure() if layouts["o"].count else None
+        steps = configure_unfused(self.task(layouts, target)) if layouts["o"].count else None
         return AttentionConfig(variant, steps=steps)
 
     def candidates(self, layouts: Layouts, target: Target) -> Iterator[AttentionConfig]:
-        return attention_candidates(self.configure(layouts, target, None))
+        return attention_candidates(self.configure(layouts, target, None), self.head_dim)
 
     def plan(self, layouts: Layouts, target: Target, config: AttentionConfig) -> Plan:
         if layouts["o"].count == 0:
             return Plan()
         require(not (need := obstacle(config.variant, layouts, target)), need or "")
-        arguments = self._arguments(layouts, target)
-        return Unfused(*arguments).plan(config.steps) if config.steps else plan_fused(*arguments, config)
+        task = self.task(layouts, target)
+        return plan_unfused(task, config.steps) if config.steps else plan_fused(task, config)
 
     def reference_space(self) -> tuple[tuple[int, ...], int]:
         return self._scores_shape[:3], self._seq_kv * (4 + 2 * self.head_dim // max(self.seq, 1)) + self.head_dim

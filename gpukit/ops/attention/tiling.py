@@ -28,6 +28,7 @@ _WGMMA = {
     128: (Tiles(8, 16, 176), Tiles(8, 16, 128), Tiles(4, 16, 128)),
     256: (Tiles(8, 16, 64), Tiles(4, 16, 64)),
 }
+_WGMMA_HELD = {4: 208, 8: 200, 12: 128}  # by warps, the registers that O, the scores and P may take
 _FEW_QUERIES = 16
 _LEAST_SPLIT_KEYS = 128
 _MOST_SPLITS = 256
@@ -120,15 +121,17 @@ def configure_fused(layouts: Layouts, target: Target, variant: str, causal: bool
     return _decoding(layouts, target) if variant == "decode" else _fused(layouts, target)
 
 
-def attention_candidates(default: AttentionConfig) -> Iterator[AttentionConfig]:
+def attention_candidates(default: AttentionConfig, dim: int) -> Iterator[AttentionConfig]:
     tiles = default.tiles
     if default.variant == "decode":
         splits = sorted({max(default.splits // 2, 1), default.splits, 2 * default.splits})
         for keys, stages, count in itertools.product((32, 64), (2, 3, 4), splits):
             yield AttentionConfig("decode", Tiles(tiles.warps, MMA_M, keys, stages), count)
     elif default.variant == "wgmma":
-        for warps, keys, stages in itertools.product((8, 12), (64, 96, 128, 160, 176, 192), (2, 3)):
-            yield replace(default, tiles=Tiles(warps, MMA_M, keys, stages))
+        yield replace(default, balanced=not default.balanced)
+        for warps, keys, stages in itertools.product(_WGMMA_HELD, (64, 96, 128, 160, 176, 192), (2, 3)):
+            if (2 * dim + 3 * keys) // 4 <= _WGMMA_HELD[warps]:
+                yield replace(default, tiles=Tiles(warps, MMA_M, keys, stages))
     elif default.variant == "fused":
         for warps, rows, keys in itertools.product((4, 8), (16, 32), (32, 48, 64, 96, 128)):
             yield AttentionConfig("fused", Tiles(warps, rows, keys))

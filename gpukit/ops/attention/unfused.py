@@ -1,18 +1,18 @@
 """Attention as separate kernels: transpose K, contract, mask and softmax, contract.
 
-It shows what fusion buys, and takes any float type and head dim. The scores are made a chunk at a time.
+It shows what fusion buys, and takes any float type and head dim. The scores are made a chunk of queries at a time.
+Queries are seen as [batch, key head, head in its group, row].
 """
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 
-from gpukit.dtypes import F16, I64, UNSIGNED, DType
+from gpukit.dtypes import F16, DType
 from gpukit.layouts import Layout, Layouts
-from gpukit.ops.attention.visibility import Limits
-from gpukit.ops.attention.work import Parameters
+from gpukit.ops.attention.blanking import hide_scores, zero_unused_values
+from gpukit.ops.attention.task import Task
 from gpukit.ops.contract.choice import configure_contraction
 from gpukit.ops.contract.config import ContractConfig
 from gpukit.ops.contract.contraction import Contraction, bind
@@ -21,22 +21,19 @@ from gpukit.ops.contract.planner import plan_contraction
 from gpukit.ops.contract.semirings import SUM_PROD
 from gpukit.ops.contract.spec import parse_spec
 from gpukit.ops.permute.planner import CopyConfig, configure_copy, plan_copy
-from gpukit.ops.softmax.planner import SoftmaxConfig, configure_softmax, plan_softmax
-from gpukit.plan import AddressOf, Argument, Plan
-from gpukit.ptx.builder import Built, Kernel
-from gpukit.ptx.values import maximum, minimum
+from gpukit.ops.softmax.planner import plan_softmax
+from gpukit.ops.softmax.sharing import SoftmaxConfig, configure_softmax
+from gpukit.plan import AddressOf, Plan
 from gpukit.sizes import fixed, round_up
 from gpukit.targets import Target
-from gpukit.tiles.indexing import Divisor
 
 CHUNK_SCORES = 2**26
-_THREADS = 128
 _F16_GAIN = 2.0**14  # on the probabilities, which in a long row would be subnormal
 
 
 @dataclass(frozen=True)
 class Steps:
-    """The Config of each kernel, for a whole chunk. A last, smaller chunk is planned afresh."""
+    """The Config of each kernel, for the first chunk. The others differ in size and alignment, and get their own."""
 
     chunk_scores: int
     transpose: CopyConfig
@@ -45,156 +42,128 @@ class Steps:
     output: ContractConfig
 
 
-@cache
-def _blank(target: Target, name: str, dtype: DType, limits: Limits, kv_len: DType | None, filler: float) -> Built:
-    """Overwrites what lies outside the limits. A block takes one row, in which each key has `width` elements."""
-    k = Kernel(name, target, _THREADS, f"Sets what is hidden to {filler}.", "the rows")
-    given = Parameters(k, limits, kv_len)
-    batch, within = given.divisor("rows_per_batch", "over all heads").divide(k.block)
-    band, width = given.band(batch + given.size("first_batch")), given.value("width", I64)
-    query = given.divisor("queries", "in this chunk").divide(within)[1] + given.size("first_query")
-    row, own = k.output("x", dtype) + k.block.to(I64) * given.value("x_row_stride", I64), k.thread.to(I64)
-    hidden = [(maximum(band.end(query), 0).to(I64) * width + own, given.size("seq_kv").to(I64) * width)]
-    if (start := band.start(query)) is not None:
-        hidden.append((own, minimum(start, band.end(query)).to(I64) * width))
-    for first, stop in hidden:
-        with k.loop(first, stop, _THREADS) as at:
-            row[at] = filler
-    return k.finish()
+@dataclass(frozen=True)
+class _View:
+    at: AddressOf
+    layout: Layout
+
+    @classmethod
+    def scratch(cls, name: str, dtype: DType, shape: Sequence[int]) -> "_View":
+        """With rows that start on vectors."""
+        padded = Layout.dense(dtype, (*shape[:-1], round_up(shape[-1], 8)))
+        return cls(AddressOf(name), replace(padded, shape=tuple(shape)))
+
+    def allocated(self) -> Plan:
+        return Plan(scratch={self.at.buffer: self.layout.shape[0] * self.layout.strides[0] * self.layout.dtype.size})
+
+    def part(self, corner: Sequence[int], shape: Sequence[int]) -> "_View":
+        """Along its first axes."""
+        whole = self.layout
+        offset = sum(at * stride for at, stride in zip(corner, whole.strides, strict=False)) * whole.dtype.size
+        own = replace(whole, shape=(*shape, *whole.shape[len(shape) :]), align=math.gcd(whole.align, offset))
+        return _View(replace(self.at, offset=offset), own)
 
 
-def _padded(dtype: DType, shape: Sequence[int]) -> Layout:
-    """With rows that start on vectors."""
-    return replace(Layout.dense(dtype, (*shape[:-1], round_up(shape[-1], 8))), shape=tuple(shape))
+def _apart(views: dict[str, _View]) -> tuple[Layouts, dict[str, AddressOf]]:
+    return {role: view.layout for role, view in views.items()}, {role: view.at for role, view in views.items()}
 
 
-class Unfused:
-    """Queries are seen as [batch, key head, head in its group, row]."""
+class _Product:
+    def __init__(self, name: str, spec: str, alpha: float, a: _View, b: _View, y: _View) -> None:
+        self.layouts, self.buffers = _apart({"a": a, "b": b, "y": y})
+        loops = bind(parse_spec(spec), {"a": a.layout.shape, "b": b.layout.shape}, {})
+        self.contraction = Contraction(name, loops, SUM_PROD, a.layout.dtype.accumulator, alpha=alpha)
 
-    def __init__(self, layouts: Layouts, scale: float, limits: Limits, window: int, target: Target) -> None:
-        self.scale, self.limits, self.window, self.target = scale, limits, window, target
-        (batch, heads, seq, _), (_, kv_heads, self.keys, dim) = layouts["q"].shape, layouts["k"].shape
-        self.given, self.dtype = dict(layouts), layouts["q"].dtype
-        if "mask" in layouts:
-            self.given["mask"] = layouts["mask"].broadcast((batch, heads, seq, self.keys))
-        self.by_query = {
-            name: self.given[name].split(1, kv_heads) for name in ("q", "o", "mask", "lse") if name in layouts
+    def configure(self, target: Target) -> ContractConfig:
+        nest = Nest.of(self.contraction, self.layouts)
+        config = configure_contraction(self.contraction, nest, target, None)
+        if config.variant == "wgmma" and any(at.offset for at in self.buffers.values()):
+            return configure_contraction(self.contraction, nest, target, "mma")  # a tensor map starts its buffer
+        return config
+
+    def plan(self, target: Target, config: ContractConfig) -> Plan:
+        return plan_contraction(self.contraction, self.layouts, target, config, self.buffers)
+
+
+class _Chunk:
+    """The way from some queries to their outputs."""
+
+    def __init__(self, task: Task, corner: Sequence[int], shape: Sequence[int]) -> None:
+        self.task, self.corner = task, corner
+        dtype, (_, kv_heads, keys, _) = task.layouts["q"].dtype, task.layouts["k"].shape
+        own = {
+            name: _View(AddressOf(name), layout.split(1, kv_heads)).part(corner, shape)
+            for name, layout in task.layouts.items()
+            if name in ("q", "o", "mask", "lse")
         }
-        self.k_source, self.k_t = (
-            layouts["k"].permuted((0, 1, 3, 2)),
-            _padded(self.dtype, (batch, kv_heads, dim, self.keys)),
+        q, o = own.pop("q"), own.pop("o")
+        k_t, v = (view.part(corner[:2], shape[:2]) for view in (_transposed_keys(task), _values(task)))
+        self.scores = _View.scratch("scores", dtype.accumulator, (*shape, keys))
+        self.weights = _View.scratch("weights", dtype, (*shape, keys))
+        self.gain = _F16_GAIN if dtype is F16 else 1.0
+        self.scoring = _Product("attention_scores", "bhgid,bhdj->bhgij", task.scale, q, k_t, self.scores)
+        self.softmax_layouts, self.softmax_buffers = _apart({"x": self.scores, "y": self.weights, **own})
+        self.weighing = _Product("attention_output", "bhgij,bhjd->bhgid", 1 / self.gain, self.weights, v, o)
+
+    def configure(self) -> tuple[ContractConfig, SoftmaxConfig, ContractConfig]:
+        target = self.task.target
+        softmax = configure_softmax(self.softmax_layouts, target, None)
+        return self.scoring.configure(target), softmax, self.weighing.configure(target)
+
+    def plan(self, scores: ContractConfig, softmax: SoftmaxConfig, output: ContractConfig) -> Plan:
+        target = self.task.target
+        return (
+            self.scores.allocated()
+            + self.weights.allocated()
+            + self.scoring.plan(target, scores)
+            + hide_scores(self.task, self.scores.at.buffer, self.scores.layout, self.corner)
+            + plan_softmax(self.softmax_layouts, 1.0, None, target, softmax, self.softmax_buffers, self.gain)
+            + self.weighing.plan(target, output)
         )
-        self.v = (
-            ("v_kept", Layout.dense(self.dtype, layouts["v"].shape)) if "kv_len" in layouts else ("v", layouts["v"])
-        )
 
-    def _chunks(self, most: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
-        """Each one's corner and shape."""
-        shape, steps, size = self.by_query["q"].shape[:4], list[int](), max(self.keys, 1)
-        if math.prod(shape) * size <= most:
-            yield (0,) * 4, shape
-            return
-        for extent in map(fixed, reversed(shape)):
-            steps.insert(0, max(1, min(extent, most // fixed(size))))
-            size *= steps[0]
-        for corner in itertools.product(*map(range, (0,) * 4, shape, steps)):
-            yield corner, tuple(min(step, extent - at) for at, step, extent in zip(corner, steps, shape, strict=True))
 
-    def _views(self, corner: Sequence[int], shape: Sequence[int]) -> dict[str, tuple[AddressOf, Layout]]:
-        def part(name: str, layout: Layout, axes: int) -> tuple[AddressOf, Layout]:
-            offset = (
-                sum(at * stride for at, stride in zip(corner[:axes], layout.strides, strict=False)) * layout.dtype.size
-            )
-            own = replace(layout, shape=(*shape[:axes], *layout.shape[axes:]), align=math.gcd(layout.align, offset))
-            return AddressOf(name, offset), own
+def _chunks(task: Task, most_scores: int) -> Iterator[_Chunk]:
+    """Whole axes from the last one on, then part of the next. A chunk has at least one query."""
+    _, kv_heads, keys, _ = task.layouts["k"].shape
+    shape, scores = task.layouts["q"].split(1, kv_heads).shape[:4], max(keys, 1)
+    if math.prod(shape) * scores <= most_scores:
+        yield _Chunk(task, (0,) * 4, shape)
+        return
+    steps = list[int]()
+    for extent in map(fixed, reversed(shape)):
+        steps.insert(0, max(1, min(extent, most_scores // fixed(scores))))
+        scores *= steps[0]
+    for corner in itertools.product(*map(range, (0,) * 4, shape, steps)):
+        yield _Chunk(task, corner, [min(step, end - at) for at, step, end in zip(corner, steps, shape, strict=True)])
 
-        return {
-            **{name: part(name, layout, 4) for name, layout in self.by_query.items()},
-            "k_t": part("k_t", self.k_t, 2),
-            "v": part(*self.v, 2),
-            "scores": (AddressOf("scores"), _padded(self.dtype.accumulator, (*shape, self.keys))),
-            "weights": (AddressOf("weights"), _padded(self.dtype, (*shape, self.keys))),
-        }
 
-    def _products(
-        self, views: Mapping[str, tuple[AddressOf, Layout]]
-    ) -> Iterator[tuple[Contraction, Layouts, dict[str, AddressOf]]]:
-        for name, spec, alpha, roles in (
-            ("attention_scores", "bhgid,bhdj->bhgij", self.scale, ("q", "k_t", "scores")),
-            ("attention_output", "bhgij,bhjd->bhgid", 1 / self._gain, ("weights", "v", "o")),
-        ):
-            layouts = {role: views[own][1] for role, own in zip("aby", roles, strict=True)}
-            loops = bind(parse_spec(spec), {role: layouts[role].shape for role in "ab"}, {})
-            contraction = Contraction(name, loops, SUM_PROD, self.dtype.accumulator, alpha=alpha)
-            yield contraction, layouts, {role: views[own][0] for role, own in zip("aby", roles, strict=True)}
+def _keys_by_column(task: Task) -> Layout:
+    return task.layouts["k"].permuted((0, 1, 3, 2))
 
-    @property
-    def _gain(self) -> float:
-        return _F16_GAIN if self.dtype is F16 else 1.0
 
-    @staticmethod
-    def _softmax_roles(views: Mapping[str, tuple[AddressOf, Layout]]) -> tuple[Layouts, dict[str, AddressOf]]:
-        roles = {"x": "scores", "y": "weights", "mask": "mask", "lse": "lse"}
-        own = {role: views[name] for role, name in roles.items() if name in views}
-        return {role: view[1] for role, view in own.items()}, {role: view[0] for role, view in own.items()}
+def _transposed_keys(task: Task) -> _View:
+    return _View.scratch("k_t", task.layouts["k"].dtype, _keys_by_column(task).shape)
 
-    def configure(self, chunk_scores: int = CHUNK_SCORES) -> Steps:
-        return self._steps(chunk_scores, self._views(*next(self._chunks(chunk_scores))))
 
-    def _steps(self, chunk_scores: int, views: Mapping[str, tuple[AddressOf, Layout]]) -> Steps:
-        scores, output = (
-            configure_contraction(c, Nest.of(c, own), self.target, None) for c, own, _ in self._products(views)
-        )
-        softmax = configure_softmax(self._softmax_roles(views)[0], self.target, None)
-        return Steps(chunk_scores, configure_copy(self.k_source, self.k_t, None), scores, softmax, output)
+def _values(task: Task) -> _View:
+    """With kv_len they are a copy, with zeros past it: a weight of zero would not hide a NaN there."""
+    v = task.layouts["v"]
+    return _View(AddressOf("v_kept"), Layout.dense(v.dtype, v.shape)) if task.kv_len else _View(AddressOf("v"), v)
 
-    def _blanking(self, name: str, layout: Layout, rows: Sequence[int], corner: Sequence[int], is_scores: bool) -> Plan:
-        kv_len = self.given["kv_len"].broadcast(self.given["q"].shape[:1]) if "kv_len" in self.given else None
-        limits = self.limits if is_scores else Limits(False, False, False)
-        if layout.count == 0 or not (limits.causal or kv_len):
-            return Plan()
-        dtype, filler = (layout.dtype, -math.inf) if is_scores else (UNSIGNED[layout.dtype.size], 0)
-        arguments: dict[str, Argument] = {
-            "x": AddressOf(name),
-            "x_row_stride": layout.strides[len(rows) - 1],
-            "width": 1 if is_scores else layout.shape[-1],
-            "first_batch": corner[0],
-            "first_query": corner[-1],
-            "seq": self.given["q"].shape[2],
-            "seq_kv": self.keys,
-            "window": self.window,
-            "kv_len_batch_stride": kv_len.strides[0] if kv_len else 0,
-            **Divisor.arguments("rows_per_batch", math.prod(rows[1:])),
-            **Divisor.arguments("queries", rows[-1]),
-        }
-        built = _blank(self.target, f"blank_{name}", dtype, limits, kv_len.dtype if kv_len else None, filler)
-        return Plan((built.launch(math.prod(rows), arguments),))
 
-    def plan(self, steps: Steps) -> Plan:
-        target, (v_name, v) = self.target, self.v
-        plans = [plan_copy("transpose_k", self.k_source, self.k_t, target, steps.transpose, ("k", "k_t"))]
-        scratch = {"k_t": self.k_t}
-        if v_name != "v":  # a weight of zero would not hide a NaN past kv_len
-            copy = configure_copy(self.given["v"], v, None)
-            plans += [plan_copy("copy_v", self.given["v"], v, target, copy, ("v", v_name))]
-            plans += [self._blanking(v_name, v, v.shape[:2], (0, 0), is_scores=False)]
-            scratch[v_name] = v
-        for corner, shape in self._chunks(steps.chunk_scores):
-            views = self._views(corner, shape)
-            own = self._steps(steps.chunk_scores, views) if any(corner) else steps
-            first, second = (
-                plan_contraction(contraction, layouts, target, config, buffers)
-                for (contraction, layouts, buffers), config in zip(
-                    self._products(views), (own.scores, own.output), strict=True
-                )
-            )
-            layouts, buffers = self._softmax_roles(views)
-            plans += [
-                first,
-                self._blanking("scores", views["scores"][1], shape, corner, is_scores=True),
-                plan_softmax(layouts, 1.0, None, target, own.softmax, buffers, self._gain),
-                second,
-            ]
-            scratch = {name: views[name][1] for name in ("scores", "weights")} | scratch
-        sizes = {name: layout.shape[0] * layout.strides[0] * layout.dtype.size for name, layout in scratch.items()}
-        return sum(plans, Plan(scratch=sizes))
+def configure_unfused(task: Task, chunk_scores: int = CHUNK_SCORES) -> Steps:
+    transpose = configure_copy(_keys_by_column(task), _transposed_keys(task).layout, None)
+    return Steps(chunk_scores, transpose, *next(_chunks(task, chunk_scores)).configure())
+
+
+def plan_unfused(task: Task, steps: Steps) -> Plan:
+    target, k_t = task.target, _transposed_keys(task)
+    plan = k_t.allocated()
+    plan += plan_copy("transpose_k", _keys_by_column(task), k_t.layout, target, steps.transpose, ("k", k_t.at.buffer))
+    if task.kv_len:
+        v, kept = task.layouts["v"], _values(task)
+        copy = plan_copy("copy_v", v, kept.layout, target, configure_copy(v, kept.layout, None), ("v", kept.at.buffer))
+        plan += kept.allocated() + copy + zero_unused_values(task, kept.at.buffer, kept.layout)
+    first, *others = _chunks(task, steps.chunk_scores)
+    plan += first.plan(steps.scores, steps.softmax, steps.output)
+    return sum((chunk.plan(*chunk.configure()) for chunk in others), plan)

@@ -23,6 +23,9 @@ class Limits:
     window: bool
 
 
+NO_LIMITS = Limits(False, False, False)
+
+
 @dataclass(frozen=True)
 class MaskSpec:
     dtype: DType

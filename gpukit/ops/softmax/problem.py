@@ -13,7 +13,8 @@ from gpukit.layouts import Layout, Layouts
 from gpukit.ops.masks import ALIGNMENT, MASK, check_mask, made_up_mask, reference_softmax
 from gpukit.ops.options import DTYPE, FLAG, REAL, SIZE, option
 from gpukit.ops.problem import Arrays, Index, Operand, Problem, Reference, Shapes, check_rank, check_scalar
-from gpukit.ops.softmax.planner import VARIANTS, SoftmaxConfig, configure_softmax, plan_softmax, softmax_candidates
+from gpukit.ops.softmax.planner import plan_softmax
+from gpukit.ops.softmax.sharing import VARIANTS, SoftmaxConfig, configure_softmax, softmax_candidates
 from gpukit.plan import Plan
 from gpukit.targets import Target
 
