@@ -4,7 +4,7 @@ from typing import Any
 
 from gpukit.library import device, host
 from gpukit.library.kinds import kind_of
-from gpukit.library.work import OpWork, Work, hashable
+from gpukit.library.work import OpWork, Work, as_option
 
 
 def call(work: Work, arrays: dict[str, Any], backend: str) -> list[Any]:
@@ -21,6 +21,6 @@ def op_work(op: str, variant: str | None, arch: str | None, /, **options: Any) -
     try:
         hash(work)
     except TypeError:
-        frozen = tuple((name, value if name == "out_dtype" else hashable(value)) for name, value in work.options)
-        return OpWork(op, frozen, hashable(variant), hashable(arch))
+        frozen = [(name, value if value.__hash__ else as_option(value)) for name, value in work.options]
+        return OpWork(op, tuple(frozen), variant and str(variant), arch and str(arch))
     return work

@@ -14,7 +14,7 @@ import numpy as np
 from gpukit.backends import driver
 from gpukit.backends.choice import backend_named
 from gpukit.backends.replay import Replay
-from gpukit.dtypes import I32, U8, Array
+from gpukit.dtypes import I32, U8, Array, dtype_of
 from gpukit.errors import InputError
 from gpukit.layouts import Placeholder, address_of
 from gpukit.library.kinds import OTHER, Form, Kind, Pycuda, kind_of
@@ -24,6 +24,7 @@ from gpukit.sizes import round_up
 
 _KEPT_CALLS = 1024
 _KEPT_CHECKS = 256
+_KEPT_RUNS = 4  # a decoding step gives every layer the same counts
 _SCRATCH_ALIGN = 256
 _APART = 2**48  # between the made-up addresses that a plan is made for
 _COUNTS = "kv_len"  # the one input that may stay on the host
@@ -56,6 +57,7 @@ class _Prepared:
             if other != one
         ]
         self.check_at = functools.lru_cache(_KEPT_CHECKS)(self._check_at)
+        self.runs_of = functools.lru_cache(_KEPT_RUNS)(self._runs_of)
 
         self.fresh = [(layout.shape, layout.dtype) for layout in task.fresh.values()]
         scratch = {**task.plan.scratch, **{name: array.nbytes for name, array in listed.items()}}
@@ -76,6 +78,15 @@ class _Prepared:
     def _check_at(self, *addresses: int) -> None:
         self.task.check(self._placeholders(addresses))
 
+    def _runs_of(self, dtype: np.dtype[Any], shape: tuple[int, ...], data: bytes) -> list[tuple[int, int, int]]:
+        """Counts reach the GPU as fills: a copy may wait for the stream, and a graph would read its source again."""
+        counts, runs, offset = np.ndarray(shape, dtype, data), [], 0
+        self.task.check({_COUNTS: counts})
+        for count, run in itertools.groupby(counts.ravel().tolist()):
+            runs.append((offset, count, length := len(list(run))))
+            offset += length * I32.size
+        return runs
+
 
 _prepared = functools.lru_cache(_KEPT_CALLS)(_Prepared)
 
@@ -84,9 +95,11 @@ def call(work: Work, given: dict[str, Any], backend: str, first: Any, kind: Kind
     if backend != "auto" and backend_named(backend) == "sim":
         raise InputError("the simulator cannot reach arrays on a GPU; copy them to the host")
     counts, first_type = None, type(first)
+    if _COUNTS in given and not (own := kind_of(given[_COUNTS])).is_on_device(given[_COUNTS]):
+        dtype_of(counts := own.on_host(_COUNTS, given.pop(_COUNTS)))  # refuses what is not numbers
     for array in given.values():
-        if type(array) is not first_type or not kind.is_on_device(array):
-            kind, counts = _reconcile(given, kind)
+        if array is not first and (type(array) is not first_type or not kind.is_on_device(array)):
+            kind = _common_kind(given, kind)
             break
     addresses, forms = [], []
     for name, array in given.items():
@@ -99,22 +112,19 @@ def call(work: Work, given: dict[str, Any], backend: str, first: Any, kind: Kind
         return _launch(work, kind, given, addresses, tuple(forms), counts)
 
 
-def _reconcile(given: dict[str, Any], kind: Kind) -> tuple[Kind, Array | None]:
-    """For arrays that are not all alike: the kind that suits them all. Takes out a kv_len that is on the host."""
-    first, counts = next(iter(given)), None
-    for name, array in list(given.items()):
+def _common_kind(given: Mapping[str, Any], kind: Kind) -> Kind:
+    first = next(iter(given))
+    for name, array in given.items():
         if not (own := kind_of(array)).is_on_device(array):
-            if name != _COUNTS:
-                raise InputError(f"{first} is on a GPU, and {name} is not; put all of a call's arrays on one side")
-            counts = np.atleast_1d(own.on_host(name, given.pop(name)))
-        elif {type(own), type(kind)} == {Kind, Pycuda}:
+            raise InputError(f"{first} is on a GPU, and {name} is not; put all of a call's arrays on one side")
+        if {type(own), type(kind)} == {Kind, Pycuda}:
             kind = OTHER
         elif type(own) is not type(kind):
             raise InputError(
                 f"{first} is from {kind.name} and {name} from {own.name}, which keep different streams; "
                 "convert one with from_dlpack"
             )
-    return kind, counts
+    return kind
 
 
 def _launch(
@@ -129,7 +139,7 @@ def _launch(
     stream = kind.stream(arrays, place.loader.device.ordinal)
     driver.push(place.context)  # a new thread has no context, and the caller's may be on another GPU
     try:
-        prepared = _prepared(work, kind, place, tuple(given), forms, None if counts is None else len(counts))
+        prepared = _prepared(work, kind, place, tuple(given), forms, None if counts is None else counts.size)
         for one, other, low, high in prepared.limits:
             if low < addresses[other] - addresses[one] < high:
                 prepared.check_at(*addresses)
@@ -143,18 +153,11 @@ def _launch(
             _scratch, address = kind.empty(arrays[0], (prepared.scratch_bytes,), U8)
             addresses += [address + offset for offset in prepared.scratch_offsets]
         if counts is not None:
-            prepared.task.check({_COUNTS: counts})
-            _write_counts(counts, addresses[-1], stream)
+            for offset, count, length in prepared.runs_of(counts.dtype, counts.shape, counts.tobytes()):
+                driver.fill_words(addresses[-1] + offset, count, length, stream)
         prepared.replay.launch(addresses, stream)
     finally:
         driver.pop()
     for index in prepared.written:
         kind.written(arrays[index])
     return [arrays[index] for index in prepared.results]
-
-
-def _write_counts(counts: Array, address: int, stream: int) -> None:
-    """By fills, since a copy from the host may wait for the stream, and a graph would read its source again."""
-    for count, run in itertools.groupby(counts.tolist()):
-        driver.fill_words(address, count, length := len(list(run)), stream)
-        address += length * I32.size

@@ -1,7 +1,7 @@
 """A call on arrays in host memory. It copies them to the GPU and back, or else runs on the simulator."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +10,14 @@ import numpy as np
 from gpukit.backends.base import Backend, Buffers
 from gpukit.backends.choice import backend_named, choose_backend
 from gpukit.backends.cuda import Cuda
-from gpukit.dtypes import Array
+from gpukit.backends.driver import DeviceInfo
 from gpukit.errors import DeviceError, InputError, SimulatorWarning
+from gpukit.findings import Finding
 from gpukit.harness.memory import allocate
 from gpukit.harness.running import OWN_KERNELS
 from gpukit.layouts import Layout
 from gpukit.library.kinds import kind_of
-from gpukit.library.work import Work
+from gpukit.library.work import Task, Work
 from gpukit.plan import Buffer, Plan
 
 _QUICK = replace(OWN_KERNELS, sanitize=False)
@@ -24,36 +25,36 @@ _CALLER = 4  # frames from `call` up to the user's line
 _has_warned = False
 
 
-def host_arrays(given: Mapping[str, Any]) -> dict[str, Array]:
-    """NumPy's views of the same memory."""
-    return {name: kind_of(array).on_host(name, array) for name, array in given.items()}
+def prepare(work: Work, given: Mapping[str, Any], device: DeviceInfo | None) -> tuple[Task, Buffers]:
+    """The buffers are NumPy's views of the caller's own memory."""
+    arrays = {name: kind_of(array).on_host(name, array) for name, array in given.items()}
+    task = work.task(arrays, device)
+    buffers = task.check(arrays)
+    for name, array in given.items():
+        if buffers[task.names[name]].writable:
+            if not hasattr(array, "__dlpack__"):  # NumPy has copied it, and the result would be lost in the copy
+                raise InputError(f"{name} is written, so it must be an array, not {type(array).__name__}")
+            kind_of(array).written(array)
+    return task, buffers
+
+
+def check_finished(finished: bool, findings: Sequence[Finding]) -> None:
+    if not finished:
+        raise DeviceError(f"kernel {findings[-1].kernel}: {findings[-1].message}")
 
 
 def call(work: Work, given: Mapping[str, Any], backend_name: str) -> list[Any]:
     global _has_warned
-    arrays, backend = host_arrays(given), choose_backend(backend_name, _QUICK)
-    task = work.task(arrays, backend.device if isinstance(backend, Cuda) else None)
-    buffers = dict(task.check(arrays))
-    theirs = {task.names[name]: array for name, array in given.items()}
-    _check_written_in_place(given, task.names, buffers)
+    backend = choose_backend(backend_name, _QUICK)
+    task, buffers = prepare(work, given, backend.device if isinstance(backend, Cuda) else None)
     if backend.name == "sim" and backend_named(backend_name) == "auto" and not _has_warned:
         message = 'there is no GPU, so gpukit runs on its simulator, which is slow; backend="sim" asks for it quietly'
         warnings.warn(message, SimulatorWarning, _CALLER)
         _has_warned = True
     fresh = {name: np.empty(layout.shape, layout.dtype.numpy) for name, layout in task.fresh.items()}
-    _run(backend, task.plan, buffers | {name: Buffer(array, defined=False) for name, array in fresh.items()})
-    for name, array in theirs.items():
-        if buffers[name].writable:
-            kind_of(array).written(array)
-    kind = kind_of(next(iter(given.values()), None))
+    _run(backend, task.plan, {**buffers, **{name: Buffer(array, defined=False) for name, array in fresh.items()}})
+    kind, theirs = kind_of(next(iter(given.values()), None)), {task.names[name]: given[name] for name in given}
     return [theirs[name] if name in theirs else kind.from_host(fresh[name]) for name in task.results]
-
-
-def _check_written_in_place(given: Mapping[str, Any], names: Mapping[str, str], buffers: Buffers) -> None:
-    """NumPy makes a copy of a list or a number, and the result would be lost in it."""
-    for name, array in given.items():
-        if buffers[names[name]].writable and not hasattr(array, "__dlpack__"):
-            raise InputError(f"{name} is written, so it must be an array, not {type(array).__name__}")
 
 
 def _run(backend: Backend, plan: Plan, buffers: Buffers) -> None:
@@ -68,7 +69,6 @@ def _run(backend: Backend, plan: Plan, buffers: Buffers) -> None:
     for name, buffer in staged.items():
         buffer.array[...] = buffers[name].array
     outcome = backend.run(plan, {**buffers, **staged})
-    if not outcome.finished:
-        raise DeviceError(f"kernel {outcome.findings[-1].kernel}: {outcome.findings[-1].message}")
+    check_finished(outcome.finished, outcome.findings)
     for name, buffer in staged.items():
         buffers[name].array[...] = buffer.array

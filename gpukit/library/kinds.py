@@ -18,6 +18,7 @@ from gpukit.library.places import Place, primary_place, pycuda_places
 # All that a plan depends on, in the library's own terms, which are the quickest to fetch and to hash:
 # type, shape, strides, the address modulo 16, the GPU's number if it is known, and whether it may be written.
 Form = tuple[Any, tuple[int, ...], tuple[int, ...], int, int | None, bool]
+_ON_HOST = (np.ndarray, list, int)
 
 
 class Kind:
@@ -26,7 +27,7 @@ class Kind:
     name = "another library"
 
     def is_on_device(self, array: Any) -> bool:
-        return not isinstance(array, np.ndarray) and is_on_cuda(array)
+        return not isinstance(array, _ON_HOST) and is_on_cuda(array)
 
     def on_host(self, name: str, array: Any) -> Array:
         if self.is_on_device(array):
@@ -45,14 +46,9 @@ class Kind:
 
     def read(self, name: str, array: Any) -> tuple[int, Form]:
         address, dtype, shape, strides, writable, _ = export(array)
-        return address, (
-            dtype,
-            shape,
-            strides,
-            address & 15,
-            driver.owner_of(address)[0] if address else None,
-            writable,
-        )
+        if 0 in shape:  # its address need not be one that the driver knows
+            return 0, (dtype, shape, strides, 0, None, writable)
+        return address, (dtype, shape, strides, address & 15, driver.owner_of(address)[0], writable)
 
     def elements(self, dtype: Any, strides: tuple[int, ...]) -> tuple[DType, tuple[int, ...]]:
         """A form's type, and its strides in bytes."""
@@ -149,6 +145,7 @@ class Torch(_OnRuntime):
     def __init__(self) -> None:
         self._torch: Any = sys.modules["torch"]
         self._theirs = {dtype: getattr(self._torch, dtype.numpy_name) for dtype in DTYPES}
+        self._complex = self._torch.complex64
         self._ours = {theirs: dtype for dtype, theirs in self._theirs.items()}
 
     def is_on_device(self, array: Any) -> bool:
@@ -180,9 +177,16 @@ class Torch(_OnRuntime):
         self._torch.autograd.graph.increment_version(array)
 
     def read(self, name: str, array: Any) -> tuple[int, Form]:
-        self._check(name, array)
-        address = array.data_ptr()
-        return address, (array.dtype, array.shape, array.stride(), address & 15, array.get_device(), True)
+        """Only a tensor that shows some sign of trouble pays for the whole check."""
+        dtype = array.dtype
+        if array.requires_grad or array.is_neg() or dtype is self._complex:
+            self._check(name, array)
+        try:
+            address = array.data_ptr()
+            return address, (dtype, array.shape, array.stride(), address & 15, array.get_device(), True)
+        except RuntimeError as error:
+            self._check(name, array)
+            raise InputError(f"{name} has no memory of its own that a kernel could use") from error
 
     def elements(self, dtype: Any, strides: tuple[int, ...]) -> tuple[DType, tuple[int, ...]]:
         if (own := self._ours.get(dtype)) is None:

@@ -1,5 +1,6 @@
 """What a call asks for, whichever side its arrays are on."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -10,13 +11,14 @@ from gpukit.backends.base import Buffers
 from gpukit.backends.choice import chosen_target
 from gpukit.backends.driver import DeviceInfo
 from gpukit.dtypes import DType
-from gpukit.errors import InputError
-from gpukit.harness.operands import given_buffers
+from gpukit.errors import InputError, unknown
+from gpukit.harness.operands import check_apart, given_buffers
 from gpukit.harness.tuning import planned
 from gpukit.layouts import Layout, Layouts
 from gpukit.ops import OPS
 from gpukit.ops.problem import Arrays
-from gpukit.plan import Plan
+from gpukit.plan import Buffer, Plan
+from gpukit.ptx.builder import Built
 
 OUT = "out"
 
@@ -64,13 +66,53 @@ class OpWork(NamedTuple):
         return Task(job.plan, check, names, fresh, results)
 
 
-def hashable(value: Any) -> Any:
-    """An option as a Problem reads it."""
-    if isinstance(value, Mapping):
-        return ",".join(f"{axis}={extent}" for axis, extent in value.items())
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value if value is None else str(value)
+class KernelWork(NamedTuple):
+    """One launch of a user's own kernel."""
+
+    built: Built
+    blocks: int
+    pointers: tuple[tuple[str, tuple[DType, bool]], ...]  # each one's type, and whether it is written
+    numbers: tuple[tuple[str, float, float], ...]  # each one's value and sign, since -0.0 equals 0.0 in a key
+
+    @classmethod
+    def of(
+        cls, built: Built, blocks: int, pointers: Mapping[str, tuple[DType, bool]], numbers: Mapping[str, Any]
+    ) -> "KernelWork":
+        if not isinstance(blocks, int | np.integer):
+            raise InputError(f"a grid is one whole number of blocks, not {blocks!r}")
+        for name, value in numbers.items():
+            if name not in (known := [parameter.name for parameter in built.entry.parameters]):
+                raise unknown("argument", name, known)
+            if not isinstance(value, int | float | np.integer | np.floating):
+                raise InputError(f"{name} must be a number, not {type(value).__name__}")
+        signed = tuple((name, value, math.copysign(1, value)) for name, value in numbers.items())
+        return cls(built, int(blocks), tuple(pointers.items()), signed)
+
+    def task(self, arrays: Arrays, device: DeviceInfo | None) -> Task:
+        pointers, numbers = dict(self.pointers), {name: value for name, value, _ in self.numbers}
+        if absent := [each.name for each in self.built.entry.parameters if each.name not in {*arrays, *numbers}]:
+            raise InputError(f"kernel {self.built.entry.name} has no argument for {', '.join(absent)}")
+
+        def check(own: Arrays) -> Buffers:
+            buffers = {name: Buffer(array, pointers[name][1]) for name, array in own.items()}
+            for name, array in own.items():
+                if (dtype := Layout.of(array).dtype) is not pointers[name][0]:
+                    raise InputError(f"{name} is {dtype}, and the kernel declares it as {pointers[name][0]}")
+                if not array.flags.c_contiguous:
+                    raise InputError(f"{name} must be contiguous and row-major, since the kernel gets only its address")
+                if buffers[name].writable:
+                    check_apart(name, buffers)
+            return buffers
+
+        check(arrays)
+        return Task(Plan((self.built.launch(self.blocks, numbers),)), check, {name: name for name in arrays}, {}, ())
+
+
+def as_option(value: Any) -> str:
+    """A list, dict or array as a Problem reads it, which can also be hashed."""
+    if hasattr(value, "items"):
+        return ",".join([f"{axis}={extent}" for axis, extent in value.items()])
+    return ",".join(map(str, value if isinstance(value, list) else np.ravel(value)))
 
 
 def _dtype_name(value: Any) -> Any:

@@ -28,6 +28,7 @@ _FEATURES = (
 _PTX_FOLDER = os.path.dirname(__file__)
 _PACKAGE = os.path.dirname(_PTX_FOLDER)
 _TILES_FOLDER = os.path.join(_PACKAGE, "tiles")
+_BUILDER = (_PTX_FOLDER, os.path.join(_PACKAGE, "kernel.py"))
 
 
 @cache
@@ -48,7 +49,7 @@ def _origin() -> str:
         path = frame.f_code.co_filename
         if path.startswith(_TILES_FOLDER):
             inner = inner or f" in {_short_path(path)}:{frame.f_lineno}"
-        elif not path.startswith(_PTX_FOLDER) and not path.endswith("contextlib.py"):
+        elif not path.startswith(_BUILDER) and not path.endswith("contextlib.py"):
             return f"{_short_path(path)}:{frame.f_lineno}{inner}"
         frame = frame.f_back
     return inner

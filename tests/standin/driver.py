@@ -24,7 +24,7 @@ from gpukit.sim.memory import GlobalMemory
 from gpukit.sim.threads import Geometry
 from gpukit.targets import MAX_BLOCK_THREADS, MAX_GRID, STATIC_SHARED_BYTES, target_for_device
 from tests.standin import images
-from tests.standin.memory import MemoryCalls
+from tests.standin.memory import CONTEXT, MemoryCalls
 from tests.standin.pointers import host_array, store, store_text
 from tests.standin.status import Refusal, Status, demand
 from tests.standin.tensor_maps import TensorMapCalls
@@ -54,7 +54,6 @@ _FAULTS = {
     "deadlock": Status.LAUNCH_TIMEOUT,
     "trap": Status.LAUNCH_FAILED,
 }
-_CONTEXT = 0xC0DA
 _DEFAULT_STREAMS = (0, 1, 2)
 _JIT_ERROR_LOG, _JIT_ERROR_LOG_BYTES = 5, 6
 _MAX_DYNAMIC_SHARED = 8
@@ -91,7 +90,7 @@ class Driver(MemoryCalls, TensorMapCalls):
         self.devices = int(settings.get("STANDIN_DEVICES", 1))
         self.version = int(settings.get("STANDIN_DRIVER_VERSION", 13000))
         self.failures = {call: int(n) for call, n in re.findall(r"(\w+)=(\d+)", settings.get("STANDIN_FAIL", ""))}
-        self.calls = collections.Counter()
+        self.calls, self.streams_used = collections.Counter(), set()
         self.memory, self.objects = GlobalMemory(), {}
         self.stacks = collections.defaultdict(list)  # of contexts, by thread
         self.initialized, self.retained = False, 0
@@ -150,6 +149,7 @@ class Driver(MemoryCalls, TensorMapCalls):
         demand(device == 0, Status.INVALID_DEVICE)
 
     def _check_stream(self, stream):
+        self.streams_used.add(stream)
         if stream not in _DEFAULT_STREAMS:
             self._find(stream, Stream)
 
@@ -202,10 +202,14 @@ class Driver(MemoryCalls, TensorMapCalls):
         self._check_device(device)
         store(out, self.memory_bytes)
 
+    def cuDeviceComputeCapability(self, major, minor, device):
+        self.cuDeviceGetAttribute(major, 75, device)
+        self.cuDeviceGetAttribute(minor, 76, device)
+
     def cuDeviceGetAttribute(self, out, attribute, device):
         self._check_device(device)
         major, minor = divmod(self.sm, 10)
-        values = {1: MAX_BLOCK_THREADS, 8: STATIC_SHARED_BYTES, 10: 32, 16: 4}  # 10: warp size; 16: SMs
+        values = {1: MAX_BLOCK_THREADS, 8: STATIC_SHARED_BYTES, 10: 32, 12: 2**16, 16: 4}  # warp, registers, SMs
         values |= {13: CLOCK_KHZ, 36: MEMORY_CLOCK_KHZ, 37: BUS_BITS}
         values |= {38: L2_BYTES, 75: major, 76: minor, 97: self.shared_limit}
         demand(attribute in values, Status.NOT_SUPPORTED)
@@ -215,7 +219,7 @@ class Driver(MemoryCalls, TensorMapCalls):
 
     def cuDevicePrimaryCtxRetain(self, out, device):
         self._check_device(device)
-        store(out, _CONTEXT)
+        store(out, CONTEXT)
         self.retained += 1
 
     def cuDevicePrimaryCtxRelease(self, device):
@@ -227,17 +231,17 @@ class Driver(MemoryCalls, TensorMapCalls):
 
     def cuCtxCreate(self, out, *arguments):
         self.cuDevicePrimaryCtxRetain(out, device=arguments[-1])
-        self.cuCtxPushCurrent(_CONTEXT)
+        self.cuCtxPushCurrent(CONTEXT)
 
     def cuCtxDestroy(self, context):
-        demand(context == _CONTEXT, Status.INVALID_CONTEXT)
+        demand(context == CONTEXT, Status.INVALID_CONTEXT)
         self.cuDevicePrimaryCtxRelease(0)
         del self.stack[-1:]
 
     cuCtxDetach = cuCtxDestroy
 
     def cuCtxPushCurrent(self, context):
-        demand(context == _CONTEXT and self.retained, Status.INVALID_CONTEXT)
+        demand(context == CONTEXT and self.retained, Status.INVALID_CONTEXT)
         self.stack.append(context)
 
     def cuCtxPopCurrent(self, out):
@@ -247,7 +251,7 @@ class Driver(MemoryCalls, TensorMapCalls):
             store(out, context)
 
     def cuCtxSetCurrent(self, context):
-        demand(context == 0 or (context == _CONTEXT and self.retained), Status.INVALID_CONTEXT)
+        demand(context == 0 or (context == CONTEXT and self.retained), Status.INVALID_CONTEXT)
         self.stack[-1:] = [context] if context else []
 
     def cuCtxGetCurrent(self, out):

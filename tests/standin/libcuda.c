@@ -11,11 +11,13 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <wchar.h>
 
 #define PYTHON(result, name, ...) ((result(*)(__VA_ARGS__))dlsym(RTLD_DEFAULT, #name))
 
 int (*standin_handler)(const char *name, int count, const uint64_t *arguments); /* set by driver.py */
+int standin_idle; /* while set, every call succeeds at once and does nothing: for timing its callers */
 
 static void start_python(void) {
     if (PYTHON(int, Py_IsInitialized, void)) return;
@@ -30,6 +32,10 @@ static void start_python(void) {
 
 static CUresult forward(const char *name, int count, const uint64_t *arguments) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (standin_idle) {
+        if (!strcmp(name, "cuCtxGetDevice")) *(int *)arguments[0] = 0; /* pycuda asks for each array that it makes */
+        return CUDA_SUCCESS;
+    }
     pthread_once(&once, start_python);
     if (!PYTHON(int, Py_IsInitialized, void)()) return CUDA_ERROR_DEINITIALIZED;
 

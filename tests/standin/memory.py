@@ -1,5 +1,6 @@
 """The stand-in driver's allocations, copies and fills."""
 
+from ctypes import c_int
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from tests.standin.status import Status, demand
 
 BYTES_PER_US = 1000.0  # on the made-up clock
 _DEVICE_MAP = 2
+_POINTER_CONTEXT, _POINTER_DEVICE_ORDINAL = 1, 9
+CONTEXT = 0xC0DA
 
 
 class MemoryCalls:
@@ -41,6 +44,11 @@ class MemoryCalls:
             region = self.memory.nearest(address)
             demand(region and region.base == address, Status.INVALID_VALUE)
             self.memory.remove(region)
+
+    def cuPointerGetAttribute(self, out, attribute, address):
+        self._bytes(address, 1)
+        demand(attribute in (_POINTER_CONTEXT, _POINTER_DEVICE_ORDINAL), Status.NOT_SUPPORTED)
+        store(out, CONTEXT) if attribute == _POINTER_CONTEXT else store(out, 0, c_int)
 
     def cuMemHostAlloc(self, out, size, flags):
         demand(size and flags < 8, Status.INVALID_VALUE)
@@ -79,6 +87,10 @@ class MemoryCalls:
 
     def cuMemcpyDtoDAsync(self, destination, source, size, stream):
         self._move(self._bytes(destination, size), self._bytes(source, size), stream)
+
+    def cuMemsetD32Async(self, address, word, count, stream):
+        demand(address % 4 == 0, Status.INVALID_VALUE)
+        self._move(self._bytes(address, 4 * count).view(np.uint32), word, stream)
 
     def cuMemsetD8(self, address, byte, size):
         self.cuMemsetD8Async(address, byte, size, 0)

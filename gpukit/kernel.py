@@ -1,0 +1,182 @@
+"""Write a kernel of your own, then run, sanitize and inspect it. docs/tutorial.md shows how.
+
+    k = Kernel("double", threads=256)
+    x, y, n = k.input("x", F32), k.output("y", F32), k.parameter("n", I32)
+    i = k.block * 256 + k.thread
+    with k.when(i < n):
+        y[i] = x[i] * 2
+    k.run(4, x=numbers, y=doubled, n=1000)
+
+This is the part of gpukit's own builder that will stay as it is.
+"""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gpukit.backends.base import Buffers
+from gpukit.backends.choice import own_target
+from gpukit.backends.simulator import Simulator
+from gpukit.dtypes import BF16, F16, F32, F64, I32, I64, U8, U32, DType
+from gpukit.errors import BuildError
+from gpukit.harness.inspection import efficiency, inspect_plan
+from gpukit.library import host
+from gpukit.library.calls import call
+from gpukit.library.work import KernelWork
+from gpukit.plan import Plan
+from gpukit.ptx import builder
+from gpukit.ptx.pointers import Pointer
+from gpukit.ptx.values import Value, Var, exp2, fma, maximum, minimum, select
+from gpukit.ptx.warp import shuffle
+from gpukit.sim.launch import Options
+
+__all__ = [
+    "BF16",
+    "F16",
+    "F32",
+    "F64",
+    "I32",
+    "I64",
+    "U8",
+    "U32",
+    "Counts",
+    "Finding",
+    "Kernel",
+    "exp2",
+    "fma",
+    "maximum",
+    "minimum",
+    "select",
+    "shuffle",
+]
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str  # race, uninitialized, out-of-bounds, misaligned, deadlock or trap
+    message: str
+    lines: tuple[str, ...]  # file:line of each access involved
+
+
+@dataclass(frozen=True)
+class Counts:
+    """The simulator's, and exact. They mean what they do in `gpukit inspect`."""
+
+    global_efficiency: float
+    bank_conflicts: int
+    warp_instructions: int
+    registers: int | None  # these two need ptxas
+    spill_bytes: int | None
+    hotspots: tuple[str, ...]  # for people: each line that wastes something
+
+
+class Kernel:
+    """Python runs once, while the kernel is built. `when` and `loop` are the control flow that the GPU runs."""
+
+    def __init__(self, name: str, threads: int, *, arch: str | None = None) -> None:
+        """Blocks and grids have one dimension. `arch` defaults to the GPU's, else sm_80."""
+        self._k = builder.Kernel(name, own_target(arch), threads)
+        self._pointers: dict[str, tuple[DType, bool]] = {}
+        self._finished: builder.Built | None = None
+        self._finished_at = -1
+
+    @property
+    def thread(self) -> Value:
+        """This thread's number in its block."""
+        return self._k.thread
+
+    @property
+    def block(self) -> Value:
+        return self._k.block
+
+    @property
+    def blocks(self) -> Value:
+        return self._k.blocks
+
+    def input(self, name: str, dtype: DType) -> Pointer:
+        """An array that the kernel only reads. Index it by element, as if it were flat."""
+        self._pointers[name] = _checked(dtype), False
+        return self._k.input(name, dtype)
+
+    def output(self, name: str, dtype: DType) -> Pointer:
+        """An array that it may read and write."""
+        self._pointers[name] = _checked(dtype), True
+        return self._k.output(name, dtype)
+
+    def parameter(self, name: str, dtype: DType) -> Value:
+        """A number that each launch gives."""
+        return self._k.parameter(name, _checked(dtype))
+
+    def shared(self, name: str, dtype: DType, count: int) -> Pointer:
+        return self._k.shared(name, _checked(dtype), count)
+
+    def var(self, initial: Value | float, dtype: DType | None = None) -> Var:
+        """A value that a loop or a branch may change, with `+=` and the like, or with `.set`."""
+        return self._k.var(initial, dtype and _checked(dtype))
+
+    def when(self, condition: Value) -> AbstractContextManager[None]:
+        return self._k.when(condition)
+
+    def otherwise(self) -> AbstractContextManager[None]:
+        return self._k.otherwise()
+
+    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> AbstractContextManager[Value]:
+        """Like `range`, with a positive step."""
+        return self._k.loop(start, stop, step)
+
+    def barrier(self) -> None:
+        """Wait for the whole block, and see its writes."""
+        self._k.barrier()
+
+    @property
+    def ptx(self) -> str:
+        return self._built().entry.ptx
+
+    def run(self, blocks: int, /, *, backend: Literal["auto", "cuda", "sim"] = "auto", **arguments: Any) -> None:
+        """Arguments go by name. Arrays are contiguous, and of any kind that gpukit's functions take."""
+        call(*self._work(blocks, arguments), backend)
+
+    def sanitize(self, blocks: int, /, **arguments: Any) -> list[Finding]:
+        """Run on the simulator, with host arrays. A sound kernel gives an empty list."""
+        return [
+            Finding(found.kind, found.message, tuple(site.source for site in found.sites if site.source))
+            for found in Simulator().run(*self._on_host(blocks, arguments)).findings
+        ]
+
+    def inspect(self, blocks: int, /, **arguments: Any) -> Counts:
+        """Run on the simulator, with host arrays, and count."""
+        seen = inspect_plan(*self._on_host(blocks, arguments), self._k.target, Options(sanitize=False))
+        host.check_finished(seen.finished, seen.findings)
+        assembly = seen.resources[0].assembly
+        return Counts(
+            efficiency(seen.totals),
+            seen.totals["conflicts"],
+            seen.totals["warp_instructions"],
+            assembly.registers if assembly else None,
+            assembly.spill_bytes if assembly else None,
+            tuple(f"{spot.source}: {spot.amount} {spot.kind}" for spot in seen.hotspots),
+        )
+
+    def _built(self) -> builder.Built:
+        """The same object until the kernel grows, so that a repeated launch finds itself prepared."""
+        if len(self._k.code.scopes) > 1:
+            raise BuildError(f"kernel {self._k.name} is still inside a k.when or a k.loop")
+        length = len(self._k.code.prologue) + len(self._k.code.body)
+        if self._finished is None or length != self._finished_at:
+            self._finished, self._finished_at = self._k.finish(), length
+        return self._finished
+
+    def _work(self, blocks: int, arguments: dict[str, Any]) -> tuple[KernelWork, dict[str, Any]]:
+        arrays = {name: arguments.pop(name, None) for name in self._pointers}
+        return KernelWork.of(self._built(), blocks, self._pointers, arguments), arrays
+
+    def _on_host(self, blocks: int, arguments: dict[str, Any]) -> tuple[Plan, Buffers]:
+        work, arrays = self._work(blocks, arguments)
+        task, buffers = host.prepare(work, {name: each for name, each in arrays.items() if each is not None}, None)
+        return task.plan, buffers
+
+
+def _checked(dtype: DType) -> DType:
+    if not isinstance(dtype, DType):
+        raise BuildError(f"a type is such as gpukit.kernel.F32, not {dtype!r}")
+    return dtype

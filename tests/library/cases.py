@@ -1,0 +1,113 @@
+"""Calls that must work, and calls that must be refused, on every kind of array.
+
+`give` turns a NumPy array into that kind, and `take` turns a result back.
+"""
+
+import numpy as np
+from numpy.testing import assert_allclose, assert_array_equal
+
+import gpukit
+
+
+def numbers(*shape, dtype=np.float32):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def softmax_of(scores, visible=True):
+    weights = np.exp(scores.astype(float)) * visible
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def attention_of(q, k, v, lengths):
+    visible = np.arange(k.shape[2]) < np.reshape(lengths, (-1, 1, 1, 1))
+    return softmax_of(q.astype(float) @ k.swapaxes(2, 3) / q.shape[3] ** 0.5, visible) @ v
+
+
+def moves(give, take):
+    x = numbers(3, 5, 7)
+    assert_array_equal(take(gpukit.transpose(give(x))), x.swapaxes(1, 2))
+    assert_array_equal(take(gpukit.permute(give(x), [2, 0, -2])), x.transpose(2, 0, 1))
+    assert take(gpukit.transpose(give(numbers(0, 4)))).shape == (4, 0)
+
+
+def ger(give, take):
+    x, y, a = numbers(10), numbers(7), numbers(5, 7)
+    theirs = give(a.copy())
+    assert gpukit.ger(-2, give(x), give(y), theirs, incx=2) is theirs
+    assert_allclose(take(theirs), a - 2 * np.outer(x[::2], y), atol=1e-6)
+    flat = gpukit.ger(1, give(x), give(y), give(np.zeros(8, np.float32)), m=2, n=2, lda=4, order="col")
+    assert_allclose(take(flat).reshape(2, 4), np.pad(np.outer(y[:2], x[:2]), [(0, 0), (0, 2)]))
+
+
+def softmax(give, take):
+    x, mask, out = numbers(2, 4, 9), np.arange(9) != 1, give(np.zeros((2, 4, 9), np.float32))
+    assert gpukit.softmax(give(x), scale=0.5, mask=give(mask), causal=True, out=out) is out
+    assert_allclose(take(out), softmax_of(x / 2, mask & np.tri(4, 9, 5, bool)), atol=1e-6)
+
+
+def attention(give, take):
+    q, k, v = numbers(2, 2, 1, 16, dtype="f2"), numbers(2, 1, 600, 16, dtype="f2"), numbers(2, 1, 600, 16, dtype="f2")
+    for lengths, given in (([7, 600], [7, 600]), ([300, 2], [300, 2]), (9, 9), ([5, 6], give(np.array([5, 6])))):
+        o, lse = gpukit.attention(give(q), give(k), give(v), kv_len=given, return_lse=True)
+        assert_allclose(take(o), attention_of(q, k, v, lengths), atol=4e-3)
+        assert (take(lse).shape, take(lse).dtype) == ((2, 2, 1), np.float32)
+
+
+def matmul(give, take):
+    a, b, c = numbers(9, 5), numbers(9, 6), numbers(5, 6)
+    theirs = give(c.copy())
+    gpukit.matmul(give(a), give(b), trans_a=True, alpha=2, beta=-1, c=theirs, out=theirs)
+    assert_allclose(take(theirs), 2 * a.T @ b - c, atol=1e-5)
+    assert_array_equal(take(gpukit.matmul(give(a[:, :0]), give(c[:0]))), np.zeros((9, 6)))
+
+
+def contract(give, take):
+    a, b = numbers(12), numbers(3)
+    terms = np.lib.stride_tricks.sliding_window_view(a, 3)[:8] + b
+    options = {"sizes": {"i": 8}, "semiring": "max-plus"}
+    y, indices = gpukit.contract("y[i] = a[i+r] * b[r]", give(a), give(b), **options, return_indices=True)
+    assert_array_equal(take(y), terms.max(1))
+    assert_array_equal(take(indices), terms.argmax(1))
+    out = give(np.ones(8, np.float32))
+    gpukit.contract("y[i] = a[i+r] * b[r]", give(a), give(b), **options, accumulate=True, out=out)
+    assert_array_equal(take(out), terms.max(1, initial=1))
+
+
+def conv2d(give, take):
+    x, w = numbers(1, 5, 6, 2), numbers(3, 3, 2, 4)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
+    y = gpukit.conv2d(give(x), give(w), stride=(2, 1), padding=1)
+    assert_allclose(take(y), np.einsum("npqcrs,rsck->npqk", windows[:, ::2], w), atol=1e-5)
+
+
+CASES = {case.__name__: case for case in (moves, ger, softmax, attention, matmul, contract, conv2d)}
+
+
+def _square(give):
+    return give(numbers(4, 4))
+
+
+def _heads(give):
+    return [give(numbers(1, 1, 4, 8))] * 3
+
+
+def _shifted(give):
+    whole = numbers(5, 4)
+    return gpukit.matmul(_square(give), _square(give), beta=1, c=give(whole[:4]), out=give(whole[1:]))
+
+
+REFUSALS = {
+    "out is written, and overlaps a": lambda give: gpukit.matmul(a := _square(give), a, out=a),
+    "out is written, and overlaps b": lambda give: gpukit.matmul(_square(give), b := _square(give), c=b, out=b),
+    "out is written, and overlaps c": _shifted,
+    "out has shape": lambda give: gpukit.softmax(_square(give), out=give(numbers(4))),
+    "out is f16": lambda give: gpukit.softmax(_square(give), out=give(numbers(4, 4, dtype="f2"))),
+    "b must be an array, not None": lambda give: gpukit.matmul(_square(give), None),
+    "matmul needs c": lambda give: gpukit.matmul(_square(give), _square(give), beta=1),
+    "accumulate needs c or out": lambda give: gpukit.contract("ij,jk", _square(give), _square(give), accumulate=True),
+    "pass mask == 0": lambda give: gpukit.softmax(_square(give), mask=_square(give)),
+    "kv_len holds 5": lambda give: gpukit.attention(*_heads(give), kv_len=[5]),
+    "kv_len is f64": lambda give: gpukit.attention(*_heads(give), kv_len=[1.5]),
+    "kv_len has shape": lambda give: gpukit.attention(*_heads(give), kv_len=[[1]]),
+    "unknown softmax variant": lambda give: gpukit.softmax(_square(give), variant="best"),
+}

@@ -1,0 +1,15 @@
+import importlib.util
+
+import pytest
+
+from tests.conftest import require
+
+
+@pytest.fixture(scope="session")
+def has_torch():
+    return bool(require(importlib.util.find_spec("torch"), "PyTorch is not installed"))
+
+
+@pytest.fixture(scope="session")
+def torch(has_torch):
+    return importlib.import_module("torch")

@@ -1,0 +1,125 @@
+"""The functions on host arrays. On a machine with a GPU they run there."""
+
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import gpukit
+from gpukit.backends.cuda import Resident
+from tests.library.cases import CASES, REFUSALS, numbers
+from tests.standin.driver import the_driver
+
+pytestmark = pytest.mark.filterwarnings("ignore::gpukit.SimulatorWarning")
+LAYOUTS = {"dense": np.copy, "fortran": np.asfortranarray, "reversed": lambda array: np.flip(np.flip(array).copy())}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("case", CASES)
+def test_each_function(case, layout):
+    CASES[case](LAYOUTS[layout], lambda result: result)
+
+
+@pytest.mark.parametrize("cause", REFUSALS)
+def test_refusals(cause):
+    with pytest.raises(gpukit.InputError, match=cause) as raised:
+        REFUSALS[cause](lambda array: array)
+    assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda x: gpukit.ger(1, [1.0], [1.0], [[1.0]]), "a is written, so it must be an array, not list"),
+        (lambda x: gpukit.transpose([[1], [1, 2]]), "x cannot be read as an array"),
+        (lambda x: gpukit.transpose(x.astype(">f4")), "not supported"),
+        (lambda x: gpukit.transpose(x, backend="metal"), "unknown backend"),
+        (lambda x: gpukit.softmax(x, out=np.broadcast_to(x.copy(), x.shape)), "out is read-only"),
+        (lambda x: gpukit.softmax(x, out_dtype=object), "unknown dtype"),
+        (lambda x: gpukit.softmax(x, scale=[1, 2]), "scale must be a finite number"),
+    ],
+)
+def test_refusals_on_the_host(call, cause):
+    with pytest.raises(gpukit.InputError, match=cause):
+        call(numbers(2, 2))
+
+
+@pytest.mark.parametrize("spelling", ["bf16", "bfloat16", ml_dtypes.bfloat16, np.dtype(ml_dtypes.bfloat16)])
+def test_a_dtype_in_any_spelling(spelling):
+    assert gpukit.softmax(numbers(4), out_dtype=spelling).dtype == ml_dtypes.bfloat16
+
+
+def test_arch_and_variant_choose_the_kernel():
+    a = numbers(64, 64, dtype=np.float16)
+    result = gpukit.matmul(a, a, variant="wgmma", arch="sm_90", backend="sim")
+    np.testing.assert_allclose(result, a.astype(float) @ a, rtol=1e-3, atol=1e-3)
+    with pytest.raises(gpukit.UnsupportedError, match="sm_90"):
+        gpukit.matmul(a, a, variant="wgmma", arch="sm_80", backend="sim")
+
+
+def test_pytorch_cpu_tensors(torch):
+    x = torch.randn(6, 10).bfloat16().T
+    assert torch.equal(gpukit.transpose(x), x.T)
+    assert gpukit.softmax(x, mask=np.ones(6, bool), out_dtype=torch.float32).dtype == torch.float32
+    assert gpukit.transpose(torch.empty(0, 3)).shape == (3, 0)
+
+    weight = torch.nn.Parameter(torch.ones(3, 3))
+    with pytest.raises(gpukit.InputError, match="b needs a gradient"):
+        gpukit.matmul(weight.detach(), weight)
+    loss = (weight * weight).sum()
+    with torch.no_grad():
+        assert gpukit.ger(2, torch.ones(3), torch.ones(3), weight) is weight
+    assert weight.tolist() == [[3] * 3] * 3
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+    odd = {"sparse": x.to_sparse(), "on meta": x.to("meta"), "conjugated": torch.ones(2, 2).cfloat().conj()}
+    for cause, tensor in {**odd, "not supported": x.to(torch.float8_e5m2)}.items():
+        with pytest.raises(gpukit.InputError, match=cause):
+            gpukit.transpose(tensor)
+
+
+@pytest.mark.standin(devices=0)
+def test_with_no_gpu_there_is_one_warning_at_the_callers_line():
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        gpukit.transpose(numbers(2, 2), backend="sim")
+        assert not heard
+        for _ in range(2):
+            gpukit.transpose(numbers(2, 2))
+    assert [(each.category, each.filename) for each in heard] == [(gpukit.SimulatorWarning, __file__)]
+    with pytest.raises(gpukit.MissingError, match="needs an NVIDIA GPU"):
+        gpukit.transpose(numbers(2, 2), backend="cuda")
+
+
+@pytest.mark.standin
+def test_on_a_gpu_with_no_warning():
+    warnings.simplefilter("error")
+    for case in CASES.values():
+        case(LAYOUTS["reversed"], lambda result: result)
+    assert the_driver().calls["cuLaunchKernel"] >= len(CASES) and not the_driver().memory.regions
+
+
+@pytest.mark.standin
+def test_two_threads_may_write_views_that_interleave():
+    x, whole, both, fetch = numbers(4, 6), np.zeros((6, 8), np.float32), threading.Barrier(2), Resident.fetch
+
+    def fetch_together(resident):
+        both.wait(30)  # each has uploaded before either downloads
+        fetch(resident)
+
+    Resident.fetch = fetch_together
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda start: gpukit.transpose(x, out=whole[:, start::2]), range(2)))
+    assert np.array_equal(whole, x.T.repeat(2, axis=1))
+
+
+def test_threads_on_the_simulator():
+    inputs = [numbers(40 + index % 3, 50) + index for index in range(12)]
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda x: gpukit.matmul(x, x.T, backend="sim"), inputs)
+    for x, result in zip(inputs, results, strict=True):
+        np.testing.assert_allclose(result, x @ x.T, rtol=1e-4, atol=1e-4)
