@@ -9,6 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpukit.cli.bench import bench
+from gpukit.cli.tune import tune
+from gpukit.harness import job_bundles
+from gpukit.harness.configs import read_config, select_cases
 from gpukit.ops import OPS
 from tests.cli.calling import fine
 
@@ -50,6 +54,11 @@ def test_a_hang_is_ended_with_its_children_and_loses_nothing_else():
         fcntl.flock(lock, fcntl.LOCK_EX)
 
 
+def test_a_step_whose_package_is_missing_is_skipped():
+    assert script.run_steps([Step("one", 60, {"first": FAILS}, package="absent_package")], "title") == 2
+    assert "absent_package is not installed" in summary()
+
+
 def test_a_step_that_runs_out_of_time_leaves_the_next_its_own():
     steps = [Step("one", 0.2, {"hangs": ["sleep", "600"], "late": PASSES}), Step("two", 60, {"last": PASSES})]
     assert script.run_steps(steps, "title") == 1
@@ -64,14 +73,47 @@ def test_an_interrupt_ends_the_command_that_is_running():
     assert not script.running
 
 
-def test_the_steps_fit_in_8_minutes_and_name_real_things(monkeypatch):
+@pytest.fixture
+def commands(monkeypatch):
+    """Of a step on a GPU of this compute capability, from the subcommand on."""
     monkeypatch.chdir(ROOT)
-    steps = {step.name: step for step in script.steps(list(OPS))}
-    assert sum(step.seconds for step in steps.values()) + 2 * script.GRACE_SECONDS < 470
-    assert all(step.commands for step in steps.values()) and steps["bench"].commands.keys() >= OPS.keys()
-    flags = [word for word in map(str, steps["bench"].commands["ger"]) if word.startswith("--")]
-    assert all(f"{flag} " in fine("bench --help").out for flag in flags)
-    assert all(".entry" in fine(f"emit-ptx {problem}").out for problem in script.RAGGED.values())
+
+    def commands(name, sm=90):
+        [step] = [step for step in script.steps(sm) if step.name == name]
+        return [list(map(str, command[len(script.GPUKIT) :])) for command in step.commands.values()]
+
+    return commands
+
+
+def test_the_steps_fit_in_8_minutes(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert sum(step.seconds for step in script.steps(90)) + 2 * script.GRACE_SECONDS < 470
+    assert all(step.commands for step in script.steps(90))
+
+
+def test_bench_and_tune_name_real_cases_of_every_op(commands):
+    ops = set()
+    for name, *arguments in commands("bench") + commands("tune"):
+        given = {"bench": bench, "tune": tune}[name].make_context(name, arguments).params
+        cases = select_cases(read_config(given["config"]), given["names"])
+        assert len(cases) == len(given["names"])  # a name alone would take a whole sweep
+        ops |= {case.op.op for case in cases}
+    assert ops == OPS.keys()
+
+
+@pytest.mark.parametrize("sm", [75, 90, 120])
+def test_the_sanitizers_problems_suit_the_gpu_and_on_hopper_cover_every_kernel(commands, monkeypatch, sm):
+    jobs = []
+    monkeypatch.setattr(job_bundles, "bundle_job", lambda job, *_: jobs.append(job))
+    for command in commands("bundles", sm):
+        fine(" ".join([*command, f"--arch=sm_{sm}"]))
+    if sm == 90:
+        # Ops with the same variants share their kernels.
+        wanted = {(op.variants, variant) for op in OPS.values() for variant in op.variants}
+        assert {(job.problem.variants, job.config.variant) for job in jobs} == wanted
+        kernels = {launch.entry.name for job in jobs for launch in job.plan.launches}
+        assert kernels >= {"attention_merge", "matmul_merge", "reset_tile_counter", "blank_scores"}
+        assert {job.problem.op for job in jobs if ".reqnctapercluster" in job.ptx[-1]} >= {"matmul", "softmax"}
 
 
 def checkout(*cases):
