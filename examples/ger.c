@@ -25,7 +25,7 @@ static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 /* A += alpha * x * y^T, with A row-major. y and A are aligned to 16 bytes, as all that cuMemAlloc gives is. */
 static CUresult ger(CUfunction kernel, int64_t m, int64_t n, float alpha, CUdeviceptr x, CUdeviceptr y, CUdeviceptr a) {
-    if (!(m >= 2 && n >= 4 && n % 4 == 0)) return CUDA_ERROR_INVALID_VALUE;
+    if (!(m >= 1 && n >= 4 && n % 4 == 0)) return CUDA_ERROR_INVALID_VALUE;
     int64_t incx = 1, lda = n;
     uint32_t across = ceil_div(n, TILE_COLUMNS), shift = 0;
     while ((1ull << shift) < across) shift++;

@@ -2,13 +2,16 @@
 
 import ast
 import inspect
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from gpukit.harness.jobs import Job
 from gpukit.harness.preconditions import simplified
-from gpukit.ops.options import EXTENTS, SIZE, SIZES, Extents
-from gpukit.plan import AddressOf, Argument, Launch, Parameter
+from gpukit.ops.contract.problem import Contract
+from gpukit.ops.options import SIZE, SIZES, Extents
+from gpukit.plan import AddressOf, Argument, Launch, Parameter, Plan
 from gpukit.ptx.printer import join_modules
 from gpukit.sizes import FUNCTIONS, Size, formula_of
 from gpukit.tensor_maps import TensorMap
@@ -29,8 +32,9 @@ def describe(job: Job) -> dict[str, Any]:
             changes[name] = traced(name, value)
         elif option.kind is SIZES and (values := getattr(job.problem, name)) is not None:
             changes[name] = tuple(traced(f"{name}{at}", size) for at, size in enumerate(values))
-        elif option.kind is EXTENTS and (extents := getattr(job.problem, name)):
-            changes[name] = Extents({axis: traced(axis, extent) for axis, extent in extents.items()})
+    if isinstance(job.problem, Contract):  # an axis may be called `in` or `int`, which no formula could hold
+        extents = job.problem.loops().extents
+        changes["sizes"] = Extents({axis: traced(f"size_{axis}", extent) for axis, extent in extents.items()})
     problem = replace(job.problem, **changes)
     operands = problem.operands()
     plan = problem.plan(problem.layouts(), job.target, job.config)
@@ -46,7 +50,7 @@ def describe(job: Job) -> dict[str, Any]:
             for name, operand in operands.items()
         },
         "scratch": {name: {"bytes": int(size), "formula": _formula(size)} for name, size in plan.scratch.items()},
-        "launches": [_launch(launch) for launch in plan.launches],
+        "launches": [_launch(launch) for launch in _named_apart(plan)],
         "preconditions": simplified(sizes, conditions),
         "functions": {_signature(name): function.__doc__ for name, function in FUNCTIONS.items()},
     }
@@ -94,4 +98,18 @@ def _parameter(parameter: Parameter, argument: Argument) -> dict[str, Any]:
 
 def module(job: Job) -> str:
     """All of a job's kernels as one PTX module."""
-    return join_modules(list(dict.fromkeys(job.ptx)))
+    return join_modules(list(dict.fromkeys(launch.entry.ptx for launch in _named_apart(job.plan))))
+
+
+def _named_apart(plan: Plan) -> Iterator[Launch]:
+    """A plan may hold two kernels of one name, such as for whole chunks and for the last. A module may not."""
+    versions = defaultdict[str, dict[str, int]](dict)
+    for launch in plan.launches:
+        entry, seen = launch.entry, versions[launch.entry.name]
+        if (number := seen.setdefault(entry.ptx, len(seen) + 1)) > 1:
+            name = f"{entry.name}_{number}"
+            ptx = entry.ptx.replace(f".entry {entry.name}(", f".entry {name}(").replace(
+                f"// {entry.name},", f"// {name},"
+            )
+            entry = replace(entry, name=name, ptx=ptx)
+        yield replace(launch, entry=entry)

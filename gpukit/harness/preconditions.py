@@ -24,8 +24,12 @@ class _Allowed:
     def least(self) -> int:
         return self.low + -self.low % self.step
 
+    @property
+    def is_fixed(self) -> bool:
+        return self.least == self.high
+
     def conditions(self, name: str) -> list[str]:
-        if self.least == self.high:
+        if self.is_fixed:
             return [f"{name} == {self.least}"]
         upper = [f"{name} <= {self.high}"] * (self.high < math.inf)
         return [f"{name} >= {self.least}", *upper, *[f"{name} % {self.step} == 0"] * (self.step > 1)]
@@ -53,6 +57,9 @@ class _Sizes:
 
     def absorb(self, condition: ast.expr) -> bool:
         """Whether the ranges imply the condition, once narrowed by it where they can be."""
+        named = [self.allowed.get(node.id) for node in ast.walk(condition) if isinstance(node, ast.Name)]
+        if all(allowed.is_fixed for allowed in named if allowed):  # it held at the one size that is left
+            return True
         match condition:
             case ast.Compare(ast.BinOp(dividend, ast.Mod(), divisor), [ast.Eq()], [ast.Constant(0)]):
                 sides, operator = (dividend, divisor), None
@@ -76,8 +83,7 @@ class _Sizes:
                 return _Product(Fraction(number))
             case ast.Name(name):
                 allowed = self.allowed[name]
-                fixed = allowed.least == allowed.high
-                return _Product(Fraction(allowed.least)) if fixed else _Product(Fraction(1), Counter([name]))
+                return _Product(Fraction(allowed.least)) if allowed.is_fixed else _Product(Fraction(1), Counter([name]))
             case ast.BinOp(first, ast.Mult(), second) if (a := self._product(first)) and (b := self._product(second)):
                 return _Product(a.number * b.number, a.sizes + b.sizes)
             case ast.BinOp(first, ast.Div(), ast.Constant(int(divisor))) if a := self._product(first):

@@ -28,6 +28,15 @@ def test_stdout_a_file_and_json_hold_one_module(op):
     assert {launch["kernel"] for launch in launches} == parse_module(printed.out).entries.keys()
 
 
+def test_two_kernels_of_one_name_are_named_apart(ptxas):
+    """Whole chunks of queries take one kernel, and the last another."""
+    launches = fine("emit-ptx attention --dtype f32 --seq 5000 --heads 3 -o all.ptx --json").json["launches"]
+    subprocess.run([ptxas, "-arch=sm_80", "-O0", "all.ptx"], check=True)
+    own = {(launch["kernel"], *parse_module(launch["ptx"]).entries) for launch in launches}
+    assert own == {(name, name) for name in parse_module(Path("all.ptx").read_text()).entries}
+    assert len(own) == len({launch["ptx"] for launch in launches}) and ("attention_scores_2",) * 2 in own
+
+
 def test_ptx_for_a_huge_problem_needs_no_memory():
     assert ".entry transpose" in fine("emit-ptx transpose --rows 1000000 --cols 1000000").out
 
@@ -39,13 +48,18 @@ def test_ptx_for_a_huge_problem_needs_no_memory():
         "ger --m 9 --n 7 --lda 12 --order col --incx 3 --dtype bf16",
         "softmax --rows 3 --cols 77 --mask random --causal --dtype f16",
         "attention --batch 2 --seq 9 --head-dim 8 --causal --kv-len 0,7 --mask padding --return-lse",
+        "attention --variant decode --seq 1 --seq-kv 600 --head-dim 16",
+        "softmax --variant cluster --arch sm_90 --rows 1 --cols 32000",
+        "matmul --variant wgmma --arch sm_90 --dtype f16 --m 72 --n 40 --k 24",
     ],
 )
 def test_a_bundle_passes_check_until_its_ptx_is_damaged(arguments):
     assert "launch.yaml" in fine(f"emit-ptx {arguments} --bundle bundle").err
     assert fine("check bundle --json").json["files"][0]["compared"]
     for path in Path("bundle").glob("*.ptx"):
-        path.write_text(re.sub(r".*\bst\.global\..*", "", path.read_text(), count=1))
+        path.write_text(
+            re.sub(r".*\b(st\.global|cp\.async\.bulk\.tensor\.\w+\.global)\..*", "", path.read_text(), count=1)
+        )
     answer = call("check bundle --json")
     assert answer.status == 1 and "mismatch" in [finding["kind"] for finding in answer.json["findings"]]
 

@@ -7,14 +7,16 @@ from dataclasses import replace
 import pytest
 
 from gpukit.backends.simulator import Simulator
-from gpukit.dtypes import U64, dtype_named
+from gpukit.dtypes import U8, U64, dtype_named
 from gpukit.errors import GpukitError
 from gpukit.harness.export import describe
 from gpukit.harness.jobs import Job
 from gpukit.harness.running import OWN_KERNELS, run_job
 from gpukit.ops import OPS
+from gpukit.ops.options import Extents
 from gpukit.plan import AddressOf, Entry, Launch, Parameter, Plan
-from gpukit.targets import DEFAULT_TARGET
+from gpukit.targets import DEFAULT_TARGET, target_named
+from gpukit.tensor_maps import TensorMap
 
 # From the words of the export's `functions`, and not from gpukit's own.
 FUNCTIONS = {
@@ -40,6 +42,12 @@ CASES = [
     ("softmax", None, {"rows": "2", "cols": "50257"}),
     ("attention", None, {"batch": "2", "heads": "4", "kv_heads": "2", "seq": "20", "seq_kv": "48", "mask": "random"}),
     ("attention", None, {"batch": "2", "seq": "70", "head_dim": "16", "causal": "true", "window": "9", "kv_len": "1"}),
+    ("attention", "decode", {"seq": "2", "seq_kv": "600", "head_dim": "16"}),
+    ("attention", "wgmma", {"seq": "70", "causal": "true"}),
+    ("softmax", "cluster", {"rows": "2", "cols": "32000"}),
+    ("matmul", "wgmma", {"dtype": "f16", "m": "72", "n": "40", "k": "24"}),
+    ("matmul", None, {"m": "4", "n": "4", "k": "4096"}),
+    ("contract", None, {"spec": "y[int,if] = a[2*int+in-1] * b[in,if]", "sizes": "int=9,in=3,if=8"}),
 ]
 
 
@@ -49,13 +57,21 @@ def evaluate(formula, sizes):
 
 def plan_from(exported, sizes):
     def argument(parameter):
-        if "buffer" in parameter:
-            return AddressOf(parameter["buffer"])
+        if parameter["type"] == "tensor_map":
+            shape, strides = (tuple(evaluate(each, sizes) for each in parameter[key]) for key in ("shape", "strides"))
+            dtype, box = dtype_named(parameter["dtype"]), tuple(parameter["box"])
+            return TensorMap(parameter["buffer"], dtype, shape, strides, box, parameter["swizzle"])
+        if parameter["type"] == "pointer":
+            return AddressOf(parameter["buffer"], parameter["offset"])
         return evaluate(parameter["formula"], sizes) if "formula" in parameter else parameter["value"]
 
+    def declared(name, kind):
+        if kind == "tensor_map":
+            return Parameter(name, U8, count=128)
+        return Parameter(name, U64 if kind == "pointer" else dtype_named(kind))
+
     def launch(fields):
-        declared = [(each["name"], each["type"]) for each in fields["parameters"]]
-        parameters = tuple(Parameter(name, U64 if kind == "pointer" else dtype_named(kind)) for name, kind in declared)
+        parameters = tuple(declared(each["name"], each["type"]) for each in fields["parameters"])
         grid = tuple(evaluate(formula, sizes) for formula in fields["grid_formula"])
         entry, arguments = (
             Entry(fields["kernel"], fields["ptx"], parameters),
@@ -75,6 +91,8 @@ def outline(plan):
 def resized(problem, sizes):
     lists = {name: value for name, value in problem.settings().items() if f"{name}0" in sizes}
     changes = {name: tuple(sizes[f"{name}{at}"] for at in range(len(value))) for name, value in lists.items()}
+    if axes := {name.removeprefix("size_"): size for name, size in sizes.items() if name.startswith("size_")}:
+        changes["sizes"] = Extents(axes)
     return replace(problem, **changes, **{name: size for name, size in sizes.items() if name in problem.options()})
 
 
@@ -94,9 +112,8 @@ def fits_a_launch(exported, sizes):
     """The limits that every caller has, and that are therefore not among the preconditions."""
     try:
         plan = plan_from(exported, sizes)
-        return all(
-            launch.packed_arguments(dict.fromkeys([*exported["buffers"], *plan.scratch], 0)) for launch in plan.launches
-        )
+        addresses = dict.fromkeys([*exported["buffers"], *plan.scratch], 0)
+        return all(launch.packed_arguments(addresses, lambda *_: bytes(128)) for launch in plan.launches)
     except GpukitError:
         return False
 
@@ -105,7 +122,7 @@ def fits_a_launch(exported, sizes):
 def test_the_preconditions_allow_just_sizes_at_which_the_export_is_right(name, variant, options):
     op = OPS[name]
     problem = op.create({key: op.options()[key].parse(key, text) for key, text in options.items()}, {})
-    job = Job.of(problem, DEFAULT_TARGET, variant)
+    job = Job.of(problem, target_named("sm_90") if variant in ("wgmma", "cluster") else DEFAULT_TARGET, variant)
     exported = json.loads(json.dumps(describe(job)))
     own = exported["sizes"]
     assert all(evaluate(condition, own) for condition in exported["preconditions"])
