@@ -14,6 +14,7 @@ from gpukit.dtypes import DType
 from gpukit.errors import InputError, UnsupportedError, unknown
 from gpukit.harness.documents import Node, read_document
 from gpukit.harness.jobs import variant_named
+from gpukit.harness.launch_values import listed
 from gpukit.ops import OPS, op_named
 from gpukit.ops.options import EXTENTS
 from gpukit.ops.problem import AnyProblem, as_text
@@ -50,12 +51,12 @@ def read_config(path: Path, overrides: Mapping[str, str] | None = None) -> list[
     """`overrides` are values from the command line, which replace the file's."""
     document = read_document(path)
     defaults = _fields(document)
-    version, listed = (defaults.pop(key, None) for key in _TOP_ONLY)
+    version, entries = (defaults.pop(key, None) for key in _TOP_ONLY)
     if version is not None and version.text() != str(VERSION):
         raise version.error(f"this config has version {version.text()}, and this gpukit reads version {VERSION}")
-    if listed is not None and (listed.is_null or not listed.items()):
-        raise listed.error("cases is empty; list some, or remove it to run the top-level keys as one case")
-    nodes = listed.items() if listed else [Node(path, document.line, {})]
+    if entries is not None and (entries.is_null or not entries.items()):
+        raise entries.error("cases is empty; list some, or remove it to run the top-level keys as one case")
+    nodes = entries.items() if entries else [Node(path, document.line, {})]
     sweeps, count, parsed = list[_Sweep](), 0, _Parsed()
     for number, node in enumerate(nodes, 1):
         sweeps.append(_Sweep(node, defaults | _fields(node), overrides or {}, number, parsed))
@@ -119,14 +120,13 @@ class _Sweep:
         return variant_named(self.op, text) if key == "variant" else self.op.options()[key].parse(key, text)
 
     def _values(self, key: str, node: Node) -> list[Any]:
-        takes_list = key != "variant" and self.op.options()[key].kind.is_list
+        kind = None if key == "variant" else self.op.options()[key].kind
+        takes_list = kind is not None and kind.is_list
 
         def value(item: Node) -> Any:
             if item.is_null and item.content:  # an explicit null asks for the default
                 return None
             with item.located():
-                if item.is_mapping and key != "variant" and self.op.options()[key].kind is EXTENTS:
-                    return self._parse(key, ",".join(f"{axis}={size.text()}" for axis, size in item.fields().items()))
                 return self._parse(
                     key, ",".join(map(Node.text, item.items())) if takes_list and item.is_list else item.text()
                 )
@@ -134,7 +134,8 @@ class _Sweep:
         if node.is_list and not node.items():
             raise node.error(f"{key} is an empty list, which would sweep over nothing")
         sweeps = node.is_list and (not takes_list or any(map(_is_whole_value, node.items())))
-        return list(dict.fromkeys(map(value, node.items() if sweeps else [node])))
+        items = _sets_of_extents(node) if kind is EXTENTS else node.items() if sweeps else [node]
+        return list(dict.fromkeys(map(value, items)))
 
     def cases(self) -> Iterator[Case]:
         for values in itertools.product(*self.values.values()):
@@ -153,6 +154,24 @@ class _Sweep:
 def _is_whole_value(item: Node) -> bool:
     """Of a list for `shape` and the like: `[2x3, 4x5]` is two shapes, and `[2, 3]` one."""
     return item.is_list or item.is_null or re.search(r"\d[,x\s]+-?\d", item.text()) is not None
+
+
+def _sets_of_extents(node: Node) -> list[Node]:
+    """Each as its flag's text. `[i=2, j=3]` is one set, and `[i=2, i=3]` and `{i: [2, 3]}` are two."""
+    items = listed(node)
+    axes = [re.findall(r"(\w+)\s*=", item.content) if isinstance(item.content, str) else [] for item in items]
+    if all(len(own) == 1 for own in axes) and len({own[0] for own in axes}) == len(axes):
+        return [dataclasses.replace(node, content=",".join(map(Node.text, items)))]
+    sets = list[Node]()
+    for item in items:
+        if not item.is_mapping:
+            sets.append(item)
+            continue
+        choices = [[f"{axis}={size.text()}" for size in listed(sizes)] for axis, sizes in item.fields().items()]
+        if not 0 < (count := math.prod(map(len, choices))) <= MAX_CASES - len(sets):
+            raise item.error(f"{node.key} sweeps over {count:,} sets, and must over 1 to {MAX_CASES:,}")
+        sets += [dataclasses.replace(item, content=",".join(each)) for each in itertools.product(*choices)]
+    return sets
 
 
 def _tag(key: str, value: object) -> str:

@@ -85,8 +85,10 @@ class Node:
             choices = list(allowed)
             for key, value in self.content.items():
                 if key not in choices:
-                    unspaced = f"'{key}' needs a space after its colon" if ":" in key else ""
-                    raise value.error(unspaced or str(unknown("key", key, choices)))
+                    if ":" in key:
+                        raise value.error(f"'{key}' needs a space after its colon")
+                    hint = "; inside braces, quote a value that has commas" * (value.content == "")
+                    raise value.error(f"{unknown('key', key, choices)}{hint}")
         return dict(self.content)
 
 

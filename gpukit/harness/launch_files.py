@@ -29,6 +29,7 @@ FILE_NAME = "launch.yaml"  # what a folder stands for
 _CODE_KEYS = ("ptx", "source")
 _LAUNCH_KEYS = (*_CODE_KEYS, "arch", "flags", "kernel", "grid", "block", "shared", "args")
 _FILE_KEYS = (*_LAUNCH_KEYS, "version", "seed", "buffers", "launches")
+_ADDRESS_KEYS = ("address", "offset")
 _NOT_LAUNCH_FILES = {".ptx": "ptx", ".cu": "source"}
 _FLOATS = {dtype.name: dtype for dtype in DTYPES if dtype.is_float}
 _UNTYPED_FLOATS = {"b32": F32, "b64": F64}
@@ -170,10 +171,11 @@ def _argument(node: Node, variable: ir.Variable, buffers: Mapping[str, Buffer]) 
         if variable.size != MAP_BYTES or (variable.align or 1) % MAP_ALIGN:
             raise node.error(f"{described} cannot take a tensor map, which is {MAP_BYTES} bytes aligned to {MAP_ALIGN}")
         return read_tensor_map(node, buffers)
-    if node.is_mapping and "address" in node.fields():
-        fields = node.fields(["address", "offset"])
-        if not isinstance(start := _argument(fields["address"], variable, buffers), AddressOf):
-            raise fields["address"].expected("a buffer")
+    if node.is_mapping and node.fields().keys() & _ADDRESS_KEYS:
+        fields = given(node, _ADDRESS_KEYS)
+        address = required(fields, "address", node)
+        if address.is_mapping or not isinstance(start := _argument(address, variable, buffers), AddressOf):
+            raise address.expected("a buffer")
         return AddressOf(start.buffer, integer(fields["offset"], -(2**62), 2**62) if "offset" in fields else 0)
     if node.is_mapping:
         value = _typed(node)

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,7 +59,8 @@ def panels(report: Report) -> list[Panel]:
 
 
 def _extent(value: object) -> int:
-    """Of a size, or of a shape. Zero for any other option."""
+    """Of a size, a shape, or a contraction's sizes. Zero for any other option."""
+    value = list(value.values()) if isinstance(value, Mapping) else value
     return math.prod(value) if isinstance(value, tuple | list) else value if type(value) is int else 0
 
 

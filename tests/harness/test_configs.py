@@ -68,9 +68,29 @@ def test_a_flat_list_is_one_shape(read, text, shapes):
     assert [case.options["shape"] for case in read(f"op: permute\nshape: {text}")] == shapes
 
 
+@pytest.mark.parametrize(
+    ("text", "sets"),
+    [
+        *((one, ["i=2,j=3"]) for one in ("i=2,j=3", "{i: 2, j: 3}", "[i=2, j=3]", "[{i: 2, j: 3}]", "{i: [2], j: 3}")),
+        *((two, ["i=2", "i=3"]) for two in ("[i=2, i=3]", "{i: [2, 3]}", "[{i: 2}, i=3]")),
+        ("['i=2,j=3', 'k=4']", ["i=2,j=3", "k=4"]),
+        ("{i: [2, 3], j: [4, 5]}", ["i=2,j=4", "i=2,j=5", "i=3,j=4", "i=3,j=5"]),
+        ("[null, i=2]", ["None", "i=2"]),
+    ],
+)
+def test_a_contractions_sizes(read, text, sets):
+    assert [str(case.options.get("sizes")) for case in read(f"op: contract\nsizes: {text}")] == sets
+
+
 @pytest.mark.parametrize("name", ["007", "1e3", "no", "2024-01-02", "3:4", "null", "größe"])
 def test_a_name_stays_as_typed(read, name):
     assert read(f"op: ger\nname: {name}")[0].name == name
+
+
+@pytest.mark.parametrize("case", ["op: contract, spec: ik,kj->ij", "op: permute, shape: 2,3"])
+def test_a_comma_inside_braces_gets_a_hint(read, case):
+    with pytest.raises(InputError, match="inside braces, quote a value that has commas"):
+        read(f"cases: [{{{case}}}]")
 
 
 def test_the_command_line_replaces_a_sweep(read):
@@ -101,6 +121,8 @@ def test_selecting_cases(read):
         ("op: ger\nm: 1\nm: 2", "3: key 'm' is given twice, first on line 2"),
         ("op: ger\ncases:\n- {m:4}", "3: 'm:4' needs a space after its colon"),
         ("op: ger\nm:\n- 4\n- 0", "4: m must be at least 1, not '0'"),
+        ("op: contract\nsizes: {i: []}", "2: sizes sweeps over 0 sets"),
+        (f"op: contract\nsizes: {{i: &a {[*range(1, 99)]}, j: *a, k: *a}}", "2: sizes sweeps over 941,192 sets"),
         ("op: ger\nm: 1.5", "2: m must be a whole number, not '1.5'"),
         ("op: ger\nm:", "2: expected one value for m, found nothing"),
         ("op: ger\nm: []", "2: m is an empty list"),
