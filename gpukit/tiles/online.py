@@ -5,7 +5,7 @@ import operator
 
 from gpukit.dtypes import F32
 from gpukit.ptx.builder import Kernel
-from gpukit.ptx.values import Value, log2, maximum
+from gpukit.ptx.values import Value, fma, log2, maximum
 from gpukit.ptx.warp import vote
 from gpukit.tiles.mma import QUAD, Accumulator
 from gpukit.tiles.rows import Team, exp2_difference, fold, normaliser
@@ -25,19 +25,16 @@ class OnlineSoftmax:
 
     def weigh(self, scores: Accumulator, rescale: bool = True) -> list[list[Value]]:
         """While a product into `out` is in flight, put off `rescale` until it has landed."""
-        peaks = [fold(maximum, row) * self.factor for row in scores.rows]
-        outgrown = [peak > reference + _SLACK for peak, reference in zip(peaks, self.references, strict=True)]
-        self.has_risen, self._corrections = (
-            vote(fold(operator.or_, outgrown), "any"),
-            [self.k.var(1.0, F32) for _ in peaks],
-        )
+        peaks = [fold(maximum, row) for row in scores.rows]
+        # Each row's largest exponent, just as it would be worked out: `reference + _SLACK` could round up.
+        exponents = [fma(peak, self.factor, -r) for peak, r in zip(peaks, self.references, strict=True)]
+        self.has_risen = vote(fold(operator.or_, [exponent > _SLACK for exponent in exponents]), "any")
+        self._corrections = [self.k.var(1.0, F32) for _ in peaks]
         with self.k.when(self.has_risen):
-            for peak, reference, total, correction in zip(
-                peaks, self.references, self.sums, self._corrections, strict=True
-            ):
-                raised = self.quad.max([peak], running=reference)
-                correction.set(exp2_difference([reference], 1.0, raised)[0])
-                total *= correction
+            for number, reference in enumerate(self.references):
+                raised = self.quad.max([peaks[number] * self.factor], running=reference)
+                self._corrections[number].set(exp2_difference([reference], 1.0, raised)[0])
+                self.sums[number] *= self._corrections[number]
                 reference.set(raised)
             if rescale:
                 self.rescale()

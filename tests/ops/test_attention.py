@@ -9,29 +9,38 @@ from gpukit.errors import InputError, UnsupportedError
 from gpukit.harness.jobs import Job
 from gpukit.ops.attention.problem import Attention
 from gpukit.ops.attention.work import Tiles
+from tests.ops.cases import ONLY_TARGET
 from tests.ops.running import backend, check, job_for, normal, run
 
 INF, NAN = np.inf, np.nan
 
 
-@pytest.fixture(params=[variant for variant in Attention.variants if variant != "wgmma"])  # it has no mask, nor dim 8
+@pytest.fixture(params=Attention.variants)
 def attend(request):
     """Attention by each variant. Operands of two axes get a batch and a head; the outputs then lose them."""
 
     def attend(q, k, v, mask=None, dtype="f16", **options):
-        typed = {n: np.asarray(a).astype(dtype_named(dtype).numpy) for n, a in zip("qkv", (q, k, v), strict=True)}
-        arrays = {name: array if array.ndim == 4 else array[None, None] for name, array in typed.items()}
+        variant, dim = request.param, np.shape(q)[-1]
+        padding = [(0, 0)] * (np.ndim(q) - 1) + [(0, -dim % 64 if variant == "wgmma" else 0)]
+        typed = [np.pad(np.asarray(a, float), padding).astype(dtype_named(dtype).numpy) for a in (q, k, v)]
+        arrays = {name: a if a.ndim == 4 else a[None, None] for name, a in zip("qkv", typed, strict=True)}
         arrays |= {} if mask is None else {"mask": np.asarray(mask)}
-        outputs = run("attention", arrays, variant=request.param, return_lse=True, **options)
-        return [outputs[name][(0, 0) if np.ndim(q) == 2 else ()].astype(np.float64) for name in ("o", "lse")]
+        options = {"scale": dim**-0.5, "return_lse": True, **options}
+        outputs = check(job_for("attention", arrays, None, variant, ONLY_TARGET.get(variant), **options), arrays)
+        o, lse = (outputs.operands.outputs[name][(0, 0) if np.ndim(q) == 2 else ()] for name in ("o", "lse"))
+        return o[..., :dim].astype(np.float64), lse.astype(np.float64)
 
     return attend
+
+
+with_a_mask = pytest.mark.parametrize("attend", [name for name in Attention.variants if name != "wgmma"], indirect=True)
 
 
 def rows(*values, dim=8):
     return np.repeat(np.array(values, float)[:, None], dim, axis=1)
 
 
+@with_a_mask
 def test_a_row_with_nothing_left_gives_zeros(attend):
     o, lse = attend(rows(0, 0), rows(0, 0), rows(1, 3), [[True, True], [False, False]])
     assert_array_equal(o, rows(2, 0))
@@ -39,6 +48,7 @@ def test_a_row_with_nothing_left_gives_zeros(attend):
 
 
 @pytest.mark.parametrize("hidden", [NAN, INF])
+@with_a_mask
 def test_a_mask_selects_and_does_not_add(attend, hidden):
     assert_array_equal(attend(rows(1), rows(0, hidden), rows(5, 7), [1, 0])[0], rows(5))
 
@@ -100,11 +110,20 @@ def test_scores_that_keep_growing_by_less_and_more_than_a_rescale_waits_for(atte
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
-@pytest.mark.parametrize("score", [-7e4, 1e7, -1e7])
+@pytest.mark.parametrize("score", [-7e4, 1e8, -1e8])
 def test_scores_far_from_zero(attend, dtype, score):
     o, lse = attend(rows(1), rows(1, 1), rows(1, 3), dtype=dtype, scale=score / 8)
     assert_allclose(o, rows(2), rtol=0.01)
     assert_allclose(lse, score + np.log(2), rtol=1e-6)
+
+
+@pytest.mark.parametrize("step", [2, 3, 4])
+def test_a_rise_of_one_rounding_step_near_the_end_of_the_score_range(attend, step):
+    """The exponents are 16 apart there, and a weight of 2^16 would overflow f16."""
+    q, k = [[2048, 1, 0, 0, 0, 0, 0, 0]], np.pad(np.full((600, 1), 4096.0), [(0, 0), (0, 7)])
+    k[300, 1] = 1
+    o, _ = attend(q, k, rows(*[1] * 600), scale=(1.4e8 + 4 * (step + 1)) / 2**23 / np.log2(np.e))
+    assert_allclose(o, rows(1), rtol=2e-3)
 
 
 def test_the_largest_f16_values_do_not_overflow(attend):
@@ -158,6 +177,7 @@ def test_empty_arrays(attend, q, k):
 
 
 @pytest.mark.parametrize("causal", [False, True])
+@with_a_mask
 def test_no_keys(attend, causal):
     o, lse = attend(rows(1, 2), rows(), rows(), np.ones((2, 0), bool), causal=causal)
     assert (o.any(), lse.tolist()) == (False, [-INF, -INF])
@@ -185,6 +205,10 @@ def test_flops_count_the_visible_scores(options):
         (UnsupportedError, "multiple of 8 up to 256", {}, {"head_dim": 12, "variant": "fused"}),
         (UnsupportedError, "multiple of 8 up to 256", {}, {"head_dim": 264, "variant": "fused"}),
         (UnsupportedError, "needs f16 or bf16", {}, {"dtype": "f64", "variant": "fused"}),
+        (UnsupportedError, "needs sm_80 or later", {}, {"variant": "decode", "arch": "sm_75"}),
+        (UnsupportedError, "needs sm_90", {}, {"variant": "wgmma", "arch": "sm_100"}),
+        (UnsupportedError, "needs no mask", {}, {"variant": "wgmma", "arch": "sm_90", "mask": "random"}),
+        (UnsupportedError, "64, 128 or 256", {}, {"variant": "wgmma", "arch": "sm_90", "head_dim": 96}),
         (InputError, "does not divide heads", {}, {"heads": 4, "kv_heads": 3}),
         (InputError, "window needs causal", {}, {"window": 4}),
         (InputError, "window must be at least 1", {}, {"window": 0, "causal": True}),
