@@ -39,6 +39,7 @@ class FirstFree(RoundRobin):
 
     def _handed_over(self, number: Value | None) -> Value:
         (ring,) = self.rings
+        self.k.phase("The next tile's number")
         if number is not None:
             with ring.writing() as stage:
                 self._numbers[stage] = number

@@ -9,9 +9,12 @@ from gpukit.ptx.builder import Kernel
 from gpukit.ptx.hopper import WARPGROUP, MBarrier, Tensor
 from gpukit.ptx.values import Condition, Value, all_of, select
 from gpukit.ptx.warp import shuffle
-from gpukit.targets import SM_REGISTERS, WARP
+from gpukit.targets import WARP
 
-_PRODUCER_REGISTERS = {3: 24, 4: 32}  # by the block's warpgroups; with two, each can have all 255 anyway
+# A producer thread's and a consumer's, by the number of consumer warpgroups. They add up to what the block starts
+# with, 168 or 128 each, or `setmaxnreg` would wait for ever. With one consumer, both can have 255 anyway.
+_REGISTERS = {2: (24, 240), 3: (32, 160)}
+_REGISTERS_FOR_BUSY_PRODUCER = _REGISTERS | {2: (40, 232)}
 
 
 class Stages:
@@ -72,8 +75,11 @@ class Stages:
 class Roles:
     """Warpgroup 0 produces, and hands most of its registers to the others."""
 
-    def __init__(self, k: Kernel, rings: Sequence[Stages], tensors: Sequence[Tensor]) -> None:
+    def __init__(
+        self, k: Kernel, rings: Sequence[Stages], tensors: Sequence[Tensor], busy_producer: bool = False
+    ) -> None:
         self.k, self.consumers = k, k.threads // WARPGROUP - 1
+        self._registers = (_REGISTERS_FOR_BUSY_PRODUCER if busy_producer else _REGISTERS).get(self.consumers)
         warp = shuffle(k.warp, "idx", 0)  # which tells ptxas that it is uniform, as descriptors must be
         self.warp = warp - WARPGROUP // WARP  # among the consumers
         self.group = self.warp // (WARPGROUP // WARP)
@@ -96,19 +102,18 @@ class Roles:
     def producer(self) -> Iterator[None]:
         k = self.k
         with k.when(self.group < 0):
-            if few := _PRODUCER_REGISTERS.get(self.consumers + 1):
-                hopper.keep_registers(k, few, more=False)
+            if self._registers:
+                hopper.keep_registers(k, self._registers[0], more=False)
             with k.when(self.warp == -1), k.when(hopper.elect(k)):
                 yield
 
     @contextmanager
     def consumer(self) -> Iterator[None]:
         """Straight after `producer`."""
-        k, groups = self.k, self.consumers + 1
+        k = self.k
         with k.otherwise():
-            if few := _PRODUCER_REGISTERS.get(groups):
-                at_entry = SM_REGISTERS // k.threads // 8 * 8
-                hopper.keep_registers(k, (at_entry * groups - few) // self.consumers // 8 * 8, more=True)
+            if self._registers:
+                hopper.keep_registers(k, self._registers[1], more=True)
             yield
             hopper.wait_for_stores(k, 0)
         if k.cluster > 1:  # a block's barriers must outlive its peers' arrivals

@@ -1,7 +1,7 @@
 """Fused attention on wgmma. Each warpgroup owns 64 queries, and does its softmax while the tensor cores work."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -11,7 +11,7 @@ from gpukit.ops.attention.work import AttentionSpec, Parameters, Work
 from gpukit.ptx import hopper
 from gpukit.ptx.builder import Built, Kernel
 from gpukit.ptx.hopper import WARPGROUP, Tensor
-from gpukit.ptx.values import Value, assign, maximum
+from gpukit.ptx.values import Value, assign, maximum, minimum
 from gpukit.ptx.vectors import Vector
 from gpukit.targets import WARP
 from gpukit.tiles.mma import MMA_K, MMA_M, Accumulator, as_a_fragments
@@ -41,24 +41,20 @@ class _Stream:
 
 @contextmanager
 def _each_tile(
-    given: Parameters, spec: AttentionSpec, warp: Value, numbers: AbstractContextManager[Value]
+    given: Parameters, spec: AttentionSpec, roles: Roles, order: RoundRobin, producing: bool = False
 ) -> Iterator[tuple[Work, Band, Value, Value]]:
     """Yields where a tile's keys stop, and how far back they go.
 
     Keys are taken newest first, in steps that end exactly at the last one. So nothing past kv_len is ever
     read, and it is the oldest step that hangs over, below key 0, where the TMA gives zeros.
     """
-    with numbers as number:
-        work = Work(given, spec, number, warp)
+    with order.tiles(producing) as number:
+        work = Work(given, spec, number, roles.warp)
         with given.k.when(work.exists):
-            band, (first, last) = given.band(work.batch), work.queries(work.first_row, spec.tiles.queries)
+            band = replace(given.band(work.batch, uniform=not producing), has_negative_keys=True)
+            first, last = work.queries(work.first_row, spec.tiles.queries)
             oldest, stop = band.start(first), maximum(band.end(last), 0)
-            yield (
-                work,
-                replace(band, has_negative_keys=True),
-                stop,
-                stop if oldest is None else stop - maximum(oldest, 0),
-            )
+            yield work, band, stop, stop if oldest is None else stop - oldest
 
 
 class _Turns:
@@ -77,6 +73,7 @@ class _Turns:
         with self.k.when(self.roles.group == self.roles.consumers - 1):
             self._meet(1, wait=False)
         yield
+        self.k.phase("Collect the turn that is left over")
         with self.k.when(self.roles.group == 0):
             self._meet(1, wait=True)
 
@@ -96,22 +93,23 @@ def specialised(spec: AttentionSpec, outlet_buffers: int, schedule: type[RoundRo
     keys, values = (_Stream.of(k, spec, name, tiles.keys, tiles.stages) for name in "kv")
     outlet = Outlet(k, Tensor(k, "o", "shaped as q"), spec.dtype, tiles.warps, outlet_buffers)
     order = schedule(k, given.size("all_tiles"))
-    roles = Roles(
-        k, [q.stages, keys.stages, values.stages, *order.rings], [q.tensor, keys.tensor, values.tensor, outlet.tensor]
-    )
+    rings = [q.stages, keys.stages, values.stages, *order.rings]
+    roles = Roles(k, rings, [q.tensor, keys.tensor, values.tensor, outlet.tensor], busy_producer=True)
 
     k.phase("Produce")
-    with roles.producer(), _each_tile(given, spec, roles.warp, order.tiles(producing=True)) as (work, _, stop, reach):
+    with roles.producer(), _each_tile(given, spec, roles, order, producing=True) as (work, _, stop, reach):
         keys.fetch(work.batch, work.kv_head, stop - tiles.keys)
         q.fetch(work.batch, work.head, work.first_row)
-        values.fetch(work.batch, work.kv_head, stop - tiles.keys)
-        with k.loop(tiles.keys, reach, tiles.keys) as done:
-            for stream in (keys, values):
-                stream.fetch(work.batch, work.kv_head, stop - done - tiles.keys)
+        trailing = k.var(stop - tiles.keys)  # V is used and released a step after K, so K must not queue behind it
+        with k.loop(tiles.keys, reach, tiles.keys):
+            keys.fetch(work.batch, work.kv_head, trailing - tiles.keys)
+            values.fetch(work.batch, work.kv_head, trailing)
+            trailing -= tiles.keys
+        values.fetch(work.batch, work.kv_head, trailing)
 
     with roles.consumer():
         turns = _Turns(k, roles)
-        with turns.taken(), _each_tile(given, spec, roles.warp, order.tiles()) as (work, band, stop, reach):
+        with turns.taken(), _each_tile(given, spec, roles, order) as (work, band, stop, reach):
             out, softmax = _attend(work, band, stop, reach, (q, keys, values), roles, turns)
             k.phase("Normalise and store")
             factors, log_sums = softmax.finish()
@@ -138,7 +136,10 @@ def _attend(
         v_operand = values.tiles.operand(False, stage)
         start_product(k, out, lambda at: Vector(spec.dtype, 8, tuple(weights[at])), v_operand, step, keep=True)
 
-    def weigh(key: Value) -> list[list[Value]]:
+    def weigh(stage: Value, done: Value | int) -> list[list[Value]]:
+        keys.stages.release(stage)
+        q.stages.release(q_stage, where=reach <= done + step)  # the next tile's Q has this long to come
+        key = stop - done - step
         work.scale_and_hide(scores, band, key, band.cuts(*own_queries, key, step))
         return softmax.weigh(scores, rescale=False)
 
@@ -149,32 +150,28 @@ def _attend(
     k.phase("The first scores")
     start_scores(k_stage := keys.stages.take())
     hopper.wait_for_products(k, 0)
-    keys.stages.release(k_stage)
-    hold(weigh(stop - step))
-    v_stage = k.var(values.stages.take())
+    hold(weigh(k_stage, 0))
 
     with k.loop(step, reach, step) as done:
         k.phase("Start this step's Q K^T, and the last step's P V")
-        k_stage = keys.stages.take()
+        k_stage, v_stage = keys.stages.take(), values.stages.take()
         with turns.turn():
             start_scores(k_stage)
             start_output(v_stage)
         k.phase("Softmax, while P V is in flight")
         hopper.wait_for_products(k, 1)
-        keys.stages.release(k_stage)
-        rows = weigh(stop - done - step)
-        # V's wait is a loop. With no branch here, ptxas would hoist the next wait above the exponentials.
-        next_v_stage = values.stages.take()
+        rows = weigh(k_stage, done)
+        k.phase("An arrival that never happens, but needs the sums. Without it, ptxas waits before the exponentials")
+        keys.stages.release(k_stage, where=minimum(*softmax.sums) < 0)
+        k.phase("Finish P V")
         hopper.wait_for_products(k, 0)
         values.stages.release(v_stage)
-        v_stage.set(next_v_stage)
         with k.when(softmax.has_risen):
             softmax.rescale()
         hold(rows)
 
     k.phase("The last P V")
-    q.stages.release(q_stage)
-    start_output(v_stage)
+    start_output(v_stage := values.stages.take())
     hopper.wait_for_products(k, 0)
     values.stages.release(v_stage)
     return out, softmax

@@ -10,6 +10,7 @@ from gpukit.ops.attention.visibility import Band, Limits, MaskRows, MaskSpec, ke
 from gpukit.ptx.builder import Kernel
 from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Value, assign, maximum, minimum, select
+from gpukit.ptx.warp import shuffle
 from gpukit.sizes import round_up
 from gpukit.targets import Target
 from gpukit.tiles.exponential import LOG2_E
@@ -72,11 +73,13 @@ class Parameters:
         offset = batch.to(I64) * self.stride(name, "batch") + head.to(I64) * self.stride(name, "head")
         return Rows(pointer + offset, self.stride(name, "row"), columns)
 
-    def band(self, batch: Value) -> Band:
+    def band(self, batch: Value, uniform: bool = False) -> Band:
+        """A whole warp can ask for it to be `uniform`, so that ptxas keeps what follows from it in such registers."""
         length, limits = self.size("seq_kv"), self.limits
         if self.kv_len:
             given = self.input("kv_len", self.kv_len, "keys in use")[batch.to(I64) * self.stride("kv_len", "batch")]
             length = minimum(maximum(given.to(I64), 0), length.to(I64)).to(I32)
+            length = shuffle(length, "idx", 0) if uniform else length
         if not limits.causal:
             return Band(length, None, None)
         diagonal = self.k.constant(0, I32) if limits.top_left else length - self.size("seq")
