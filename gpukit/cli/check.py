@@ -22,7 +22,7 @@ from gpukit.sim.launch import DEFAULT_MAX_STEPS, Options
 @click.option(
     "--backend",
     "backend_name",
-    type=click.Choice(BACKENDS),
+    metavar="|".join(BACKENDS),
     default="sim",
     show_default=True,
     help="Where to run. Only the simulator finds races.",

@@ -12,7 +12,7 @@ from gpukit.cli import reports
 from gpukit.cli.inspect_report import Column, column_fields, print_columns
 from gpukit.cli.op_commands import ARCH, JSON, OpGroup, Request
 from gpukit.cli.output import notice, print_json, progress
-from gpukit.errors import UnsupportedError
+from gpukit.errors import TooLargeError, UnsupportedError
 from gpukit.harness.inspection import COUNTED_WORK, inspect_job, inspect_plan, least_moved_bytes, target_of
 from gpukit.harness.jobs import Job
 from gpukit.harness.launch_files import read_launch_file
@@ -34,17 +34,18 @@ def _inspect_op(request: Request, arch: str | None, gpu_name: str | None, as_jso
     target = _TARGET_OF[gpu] if gpu and not arch else own_target(arch)
     every = (request.variant or "").lower() == "all"
     job = planned(request.problem(), target, None if every else request.variant, None, local_gpu_name())
-    columns = {each.config.variant: _count(each, gpu or target.gpu) for each in (_variants(job) if every else [job])}
-    title = f"{reports.title(job)}, for {target.name}"
-    _report(title, columns[job.config.variant], list(columns.values()) if every else [], as_json)
+    main = _count(job, gpu or target.gpu)
+    _report(f"{reports.title(job)}, for {target.name}", main, list(_variants(job, main)) if every else [], as_json)
 
 
-def _variants(default: Job) -> Iterator[Job]:
+def _variants(default: Job, main: Column) -> Iterator[Column]:
     for variant in default.problem.variants:
         try:
-            is_default = variant == default.config.variant
-            yield default if is_default else planned(default.problem, default.target, variant, None, local_gpu_name())
-        except UnsupportedError as error:
+            if variant == main.name:
+                yield main
+            else:
+                yield _count(planned(default.problem, default.target, variant, None, local_gpu_name()), main.gpu)
+        except (UnsupportedError, TooLargeError) as error:
             notice(f"Left out {variant}: {error}")
 
 

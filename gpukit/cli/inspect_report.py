@@ -8,8 +8,9 @@ from typing import Any
 from rich.table import Table
 
 from gpukit.cli import reports
-from gpukit.cli.output import finding_fields, out, print_findings, print_indented
+from gpukit.cli.output import finding_fields, out, print_findings, print_indented, print_source
 from gpukit.harness.inspection import Counts, Inspection, Resources, efficiency
+from gpukit.harness.jobs import assembly_fields
 from gpukit.targets import Gpu
 
 _HOTSPOTS_SHOWN = 3
@@ -35,7 +36,7 @@ def column_fields(column: Column) -> dict[str, Any]:
     return {
         **column.heading,
         "reduced_to": column.reduced_to,
-        **reports.assembly_fields(assemblies or None),
+        **assembly_fields(assemblies or None),
         "kernels": list(map(_kernel_fields, inspection.resources)),
         "warp_instructions": totals["warp_instructions"],
         "instruction_classes": dict(inspection.by_class.most_common()),
@@ -59,7 +60,7 @@ def _kernel_fields(kernel: Resources) -> dict[str, Any]:
         "kernel": kernel.kernel,
         "threads": kernel.threads,
         "shared_bytes": kernel.shared_bytes,
-        **reports.assembly_fields([kernel.assembly] if kernel.assembly else None),
+        **assembly_fields([kernel.assembly] if kernel.assembly else None),
         "local_bytes": kernel.assembly and kernel.assembly.local_bytes,
         "occupancy": asdict(kernel.occupancy),
         "bytes_in_flight": kernel.bytes_in_flight,
@@ -106,6 +107,7 @@ def _table(columns: Sequence[Column]) -> Table:
 
 def _kernel_cells(kernel: Resources, named: bool) -> Cells:
     assembly, at_most = kernel.assembly, "" if kernel.assembly else "<= "
+    loads = kernel.bytes_in_flight
     return {
         **({"kernel": kernel.kernel} if named else {}),
         "registers": f"{assembly.registers}" if assembly else "no ptxas",
@@ -115,7 +117,7 @@ def _kernel_cells(kernel: Resources, named: bool) -> Cells:
         "threads per block": f"{kernel.threads:,}",
         "occupancy": f"{at_most}{kernel.occupancy.share:.0%}",
         "  limited by": kernel.occupancy.limit,
-        "loads in flight per SM": f"{at_most}{kernel.bytes_in_flight / 1024:.3g} KB",
+        "loads in flight per SM": "by TMA" if loads is None else f"{at_most}{loads / 1024:.3g} KB",
     }
 
 
@@ -150,7 +152,7 @@ def _print_details(column: Column, prefix: str) -> None:
             where = f" of {spot.kernel}" if len(inspection.resources) > 1 else ""
             print_indented(f"{spot.amount:,} at PTX line {spot.line}{where}: {spot.instruction}", 2)
             if spot.source:
-                print_indented(f"from {spot.source}", 4)
+                print_source(spot.source, 4)
     if not inspection.finished:
         print_indented(f"{prefix}a fault stopped the kernel, so the counts are partial", 0)
     print_findings(inspection.findings)

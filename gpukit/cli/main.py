@@ -1,6 +1,7 @@
 """The `gpukit` command. Each subcommand is imported only when it runs, so that --help answers at once."""
 
 import importlib
+import io
 import signal
 import sys
 
@@ -60,6 +61,8 @@ def gpukit() -> None:
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # the process is ours; click would answer `| head` with status 1, which means a wrong result
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a case's or a file's name may not fit the locale
+            sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(gpukit.main(arguments, "gpukit", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:

@@ -88,7 +88,11 @@ def print_findings(findings: Iterable[Finding], indent: int = 0) -> None:
             print_indented(f"{site.action} by thread {list(site.thread)} of block {list(site.block)}", indent + 2)
             print_indented(f"PTX line {site.line}: {site.instruction}", indent + 4)
             if site.source:
-                print_indented(f"from {site.source.removeprefix(os.getcwd() + os.sep)}", indent + 4)
+                print_source(site.source, indent + 4)
+
+
+def print_source(source: str, indent: int) -> None:
+    print_indented(f"from {source.removeprefix(os.getcwd() + os.sep)}", indent)
 
 
 def print_indented(text: str | Text, indent: int) -> None:

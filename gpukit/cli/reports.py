@@ -1,13 +1,12 @@
 """How a job and its verdict are put, in words and in JSON."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from gpukit.backends.ptxas import Assembly
 from gpukit.cli.output import finding_fields
 from gpukit.harness.jobs import Job
 from gpukit.harness.verify import Verdict
@@ -29,17 +28,6 @@ def job_fields(job: Job) -> dict[str, Any]:
 def verdict_fields(verdict: Verdict) -> dict[str, Any]:
     findings = list(map(finding_fields, verdict.findings))
     return {"verified": verdict.verified, "coverage": verdict.coverage, "findings": findings}
-
-
-def assembly_fields(assemblies: Sequence[Assembly] | None) -> dict[str, Any]:
-    """Of a plan's kernels together. Null where there is no ptxas."""
-    if assemblies is None:
-        return dict.fromkeys(("registers", "spill_bytes", "ptxas_warnings"))
-    return {
-        "registers": max((assembly.registers for assembly in assemblies), default=0),
-        "spill_bytes": sum(assembly.spill_bytes for assembly in assemblies),
-        "ptxas_warnings": [warning for assembly in assemblies for warning in assembly.warnings],
-    }
 
 
 def verdict_text(verdict: Verdict) -> Text:

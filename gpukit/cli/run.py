@@ -16,7 +16,7 @@ from gpukit.cli.output import notice, out, print_findings, print_json, progress
 from gpukit.errors import InputError, unknown
 from gpukit.harness.arrays import InputFiles
 from gpukit.harness.files import check_writable
-from gpukit.harness.jobs import Job
+from gpukit.harness.jobs import Job, assembly_fields
 from gpukit.harness.operands import expected_layouts
 from gpukit.harness.running import OWN_KERNELS, Run, run_job
 from gpukit.harness.tuning import planned
@@ -63,7 +63,7 @@ def _run(
 
     if as_json:
         fields = {"backend": backend.name, **reports.verdict_fields(result.verdict), "time_us": time_us}
-        print_json({**reports.job_fields(job), **fields, **reports.assembly_fields(job.assemblies())})
+        print_json({**reports.job_fields(job), **fields, **assembly_fields(job.assemblies())})
     else:
         _print(job, result, backend, time_us)
     if result.verdict.verified is False:
@@ -107,7 +107,7 @@ def _print(job: Job, result: Run, backend: Backend, time_us: float | None) -> No
     where = backend.device_name if isinstance(backend, Cuda) else "the simulator, with its sanitizer"
     rows: dict[str, str | Text] = {"op": reports.title(job), "variant": f"{job.config.variant}, for {job.target.name}"}
     if assemblies := job.assemblies():
-        figures = reports.assembly_fields(assemblies)
+        figures = assembly_fields(assemblies)
         usage = f"{figures['registers']} registers, {figures['spill_bytes']} bytes spilled"
         rows["ptxas"] = "\n".join([usage, *figures["ptxas_warnings"]])
     rows |= {"ran on": where, "result": reports.verdict_text(result.verdict)}

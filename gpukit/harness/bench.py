@@ -11,14 +11,14 @@ from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
 
-from gpukit.backends.choice import choose_backend, probe_gpu
+from gpukit.backends.choice import backend_named, choose_backend, probe_gpu
 from gpukit.backends.driver import DeviceInfo
 from gpukit.backends.ptxas import find_ptxas, ptxas_version
 from gpukit.backends.simulator import SimulatedOutcome, Simulator
 from gpukit.dtypes import DType
 from gpukit.errors import GpukitError, TooLargeError, UnsupportedError
 from gpukit.harness.configs import Case
-from gpukit.harness.jobs import Job
+from gpukit.harness.jobs import Job, assembly_fields
 from gpukit.harness.peers import peers_of
 from gpukit.harness.peers.libraries import TORCH
 from gpukit.harness.results import COPY, TF32, Ceiling, PeerResult, Report, Result
@@ -38,7 +38,7 @@ _LARGEST_MATMUL = 8192
 
 def chosen_gpu(backend_name: str) -> DeviceInfo | None:
     """None for the simulator. Makes no context, since a GPU may allow only one, and that is the worker's."""
-    if backend_name != "sim" and (probe := probe_gpu()).problem is None:
+    if backend_named(backend_name) != "sim" and (probe := probe_gpu()).problem is None:
         return probe.device
     choose_backend(backend_name)  # refuses, unless the simulator will do
     return None
@@ -68,7 +68,7 @@ class Sweep(ABC):
             job = found or Job.of(case.problem(), self.target, case.variant)
             result = replace(result, tuned=found is not None, **_job_fields(job))
             with ThreadPoolExecutor(1) as pool:
-                assembled = pool.submit(assembly_fields, job)
+                assembled = pool.submit(usage_fields, job)
                 return replace(self.measure(result, job), **assembled.result())
         except (UnsupportedError, TooLargeError) as error:
             return replace(result, skipped=str(error))
@@ -89,16 +89,9 @@ def _job_fields(job: Job) -> dict[str, Any]:
     }
 
 
-def assembly_fields(job: Job) -> dict[str, Any]:
-    """Nothing where there is no ptxas."""
-    if not (assemblies := job.assemblies()):
-        return {}
-    return {
-        "registers": max(assembly.registers for assembly in assemblies),
-        "spill_bytes": sum(assembly.spill_bytes for assembly in assemblies),
-        "local_bytes": max(assembly.local_bytes for assembly in assemblies),
-        "ptxas_warnings": [warning for assembly in assemblies for warning in assembly.warnings],
-    }
+def usage_fields(job: Job) -> dict[str, Any]:
+    assemblies = job.assemblies()
+    return assembly_fields(assemblies) | {"local_bytes": max((a.local_bytes for a in assemblies or ()), default=None)}
 
 
 def _judged(result: Result, verdict: Verdict) -> Result:
@@ -127,7 +120,7 @@ class SimulatedSweep(Sweep):
         if (key := (small.problem, small.config)) not in self._seen:  # a sweep over sizes shrinks to one problem
             self._seen[key] = counted(small, self.report.seed)
         (verdict, counts), changes = self._seen[key], small.changes_from(job)
-        floor_us = self.target.gpu.floor_us(result.moved_bytes, result.flops, job.problem.dtype)
+        floor_us = job.problem.floor_us(job.layouts, self.target.gpu)
         result = replace(result, reduced_to=changes, counts=counts, model_floor_us=floor_us)
         return _judged(result, Verdict("reduced", verdict.findings) if changes else verdict)
 
@@ -172,7 +165,7 @@ class TimedSweep(Sweep):
     def _find_ceilings(self, result: Result, dtype: DType) -> None:
         """Each is measured once, when a case first needs it."""
         searches = {COPY: self._copy_ceilings()}
-        if result.flops:
+        if result.flops and result.arithmetic:
             searches[result.arithmetic] = self._matmuls(dtype, result.arithmetic == TF32)
         for name in [name for name in searches if name not in self._sought]:
             self._sought.add(name)

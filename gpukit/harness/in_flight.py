@@ -3,17 +3,25 @@
 This reads the PTX in order, with the simulator's counts. ptxas may move loads, and a loop counts for one pass.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from gpukit.ptx import ir
 from gpukit.sim.launch import Simulation
 
+_BULK_LOAD = re.compile(r"cp\.async\.bulk.*\.shared.*\.global")  # the destination comes first
 
-def warp_bytes_in_flight(simulation: Simulation) -> float:
-    """For the largest run of loads with no wait among them, as an average over the warps."""
+
+def warp_bytes_in_flight(simulation: Simulation) -> float | None:
+    """For the largest run of loads with no wait among them, as an average over the warps.
+
+    None for a kernel with bulk loads: the thread that asks for them is seldom one that waits.
+    """
     assert simulation.counters
     executed = [(simulation.program.ops[pc].instruction, at) for pc, at in sorted(simulation.counters.by_pc.items())]
+    if any(_BULK_LOAD.match(instruction.opcode) for instruction, _ in executed):
+        return None
     warps = executed[0][1]["warp_instructions"]
     most, loads, pending = 0.0, list[Counter[str]](), set[str]()
     for instruction, counts in executed:

@@ -23,11 +23,13 @@ COUNTED_WORK = 2**24  # a larger problem is reduced first: see `Job.reduced`
 Counts = Counter[str]
 
 _ACCESSES = ("ld", "st", "atom", "red", "cp")
-# The simulator's families of instructions, where a class has another name or takes in several.
+_STRAYS = {"mma_async": "tensor core", "mapa": "move and convert", "getctarank": "move and convert"}  # from a family
+# By the simulator's families of instructions, once the accesses are taken out.
 _CLASSES = {
     **dict.fromkeys(("integer", "logic", "comparison"), "integer and logic"),
     **dict.fromkeys(("moves", "conversion", "load_store"), "move and convert"),
-    **dict.fromkeys(("barriers", "mbarriers", "async_copy"), "barrier and wait"),
+    **dict.fromkeys(("barriers", "mbarriers", "async_copy", "bulk_copy", "clusters", "warpgroup"), "barrier and wait"),
+    **dict.fromkeys(("control", "register_pool"), "control"),
     "floating": "floating point",
     "matrix": "tensor core",
     "warp": "shuffle and vote",
@@ -41,7 +43,7 @@ class Resources:
     shared_bytes: int  # static and dynamic
     assembly: Assembly | None
     occupancy: Occupancy
-    bytes_in_flight: int  # of loads from global memory, for each SM
+    bytes_in_flight: int | None  # of loads from global memory, for each SM; not known for bulk copies
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ def _resources(launch: Launch, simulation: Simulation, target: Target) -> Resour
     declared = sum(variable.size or 0 for variable in simulation.program.variables if variable.space == "shared")
     shared = launch.shared_bytes + (assembly.shared_bytes if assembly else declared)
     resident = occupancy(target, threads, assembly.registers if assembly else None, shared)
-    in_flight = round(warp_bytes_in_flight(simulation) * resident.warps)
+    in_flight = None if (own := warp_bytes_in_flight(simulation)) is None else round(own * resident.warps)
     return Resources(launch.entry.name, threads, shared, assembly, resident, in_flight)
 
 
@@ -117,7 +119,7 @@ def _class_of(simulation: Simulation, pc: int, counts: Counts) -> str:
         return "global memory"
     if counts["wavefronts"] or (words[0] in _ACCESSES and "shared" in words):
         return "shared memory"
-    return _CLASSES.get(op.form.family, op.form.family)
+    return next((_STRAYS[word] for word in words if word in _STRAYS), _CLASSES.get(op.form.family, op.form.family))
 
 
 def _wastes(simulation: Simulation, pc: int, counts: Counts) -> dict[str, int]:

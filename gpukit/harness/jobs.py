@@ -1,18 +1,21 @@
 """A problem planned for a target, and a smaller one that runs the very same PTX."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from gpukit.backends.ptxas import Assembly, assemble, find_ptxas
-from gpukit.errors import UnsupportedError, unknown
+from gpukit.errors import TooLargeError, UnsupportedError, unknown
 from gpukit.layouts import Layouts
 from gpukit.ops.problem import AnyProblem, Config
 from gpukit.plan import Plan
 from gpukit.targets import Target
 
 _QUICK_WORK = 3 * 2**20  # about a second on the simulator
-_FLOPS_PER_BYTE = 256  # what the simulator does in the time that it moves one
+_MOST_WORK = 100 * _QUICK_WORK
+# What the simulator does in the time that it moves one byte, on the tensor cores and off them.
+_TENSOR_FLOPS_PER_BYTE, _FLOPS_PER_BYTE = 256, 16
 
 
 @dataclass(frozen=True)
@@ -51,19 +54,37 @@ class Job:
 
     def reduced(self, work: int = _QUICK_WORK) -> "Job":
         """Halve run-time extents until the simulator would be quick, or no further step keeps the PTX."""
-        job = self
-        while job.moved_bytes + job.problem.flops() // _FLOPS_PER_BYTE > work:
+        job, is_tensor = self, any("mma.sync" in ptx or "wgmma." in ptx for ptx in self.ptx)
+        flops_per_byte = _TENSOR_FLOPS_PER_BYTE if is_tensor else _FLOPS_PER_BYTE
+        while (left := job.moved_bytes + job.problem.flops() // flops_per_byte) > work:
             if (smaller := job._smaller()) is None:
                 break
             job = smaller
+        if left > _MOST_WORK:
+            raise TooLargeError("no size that keeps its PTX is small enough for the simulator; give smaller sizes")
         return job
 
     def _smaller(self) -> "Job | None":
+        """A plan that works in chunks has to lose some, and with the last it may lose a kernel for the remainder."""
+        shorter = None
         for problem in self.problem.smaller():
             with suppress(UnsupportedError):
                 if (job := Job.of(problem, self.target, self.config)).ptx == self.ptx:
                     return job
-        return None
+                if shorter is None and len(set(self.ptx)) < len(self.ptx) and set(job.ptx) <= set(self.ptx):
+                    shorter = job
+        return shorter
+
+
+def assembly_fields(assemblies: Sequence[Assembly] | None) -> dict[str, Any]:
+    """Of a plan's kernels together. Null where there is no ptxas."""
+    if assemblies is None:
+        return dict.fromkeys(("registers", "spill_bytes", "ptxas_warnings"))
+    return {
+        "registers": max((assembly.registers for assembly in assemblies), default=0),
+        "spill_bytes": sum(assembly.spill_bytes for assembly in assemblies),
+        "ptxas_warnings": [warning for assembly in assemblies for warning in assembly.warnings],
+    }
 
 
 def variant_named(op: type[AnyProblem], name: str) -> str:

@@ -12,7 +12,7 @@ from gpukit.backends.base import Progress
 from gpukit.backends.cache import cached
 from gpukit.backends.sampling import THOROUGH, Effort
 from gpukit.errors import DeviceError, GpukitError, TooLargeError, UnsupportedError
-from gpukit.harness.bench import assembly_fields, counted
+from gpukit.harness.bench import counted, usage_fields
 from gpukit.harness.configs import Case
 from gpukit.harness.jobs import Job
 from gpukit.harness.station import Station
@@ -90,7 +90,7 @@ def _screened(default: Job, variant: str | None) -> tuple[list[tuple[Job, Candid
 
 def _assembled(job: Job, candidate: Candidate) -> Candidate:
     try:
-        figures = assembly_fields(job)
+        figures = usage_fields(job)
     except DeviceError as error:
         return replace(candidate, dropped=f"does not fit: {error}")
     spilled = figures.get("spill_bytes") or figures.get("local_bytes")

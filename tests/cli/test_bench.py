@@ -33,7 +33,7 @@ op: transpose
 cases:
   - {name: tall, rows: [64, 65536], cols: 64}
   - {name: "=1+1|*x*", op: ger, m: 8, n: 8}
-  - {name: "007", op: attention, head_dim: 4096}
+  - {name: "007", op: attention, variant: wgmma}
 """
 
 
@@ -63,7 +63,7 @@ def test_with_no_gpu_the_ptx_is_verified_smaller_and_nothing_is_timed(gpukit):
     assert [(each["coverage"], each["time_us"]) for each in (small, large)] == [("full", None), ("reduced", None)]
     assert large["model_floor_us"] == pytest.approx(2 * 65536 * 64 * 4 / 2039e3)
     assert small["counts"]["sectors"] == 2 * 64 * 64 * 4 // 32
-    assert (skipped["case"], skipped["verified"]) == ("007", None) and "head_dim" in skipped["skipped"]
+    assert (skipped["case"], skipped["verified"]) == ("007", None) and "sm_90" in skipped["skipped"]
     with open("r.CSV", newline="") as file:
         rows = list(csv.DictReader(file, quoting=csv.QUOTE_NONNUMERIC))
     assert [(row["case"], row["status"]) for row in rows[2:]] == [("'=1+1|*x*", "ok"), ("007", "skipped")]
@@ -183,6 +183,17 @@ def test_the_plot_has_throughput_over_the_swept_size():
     assert Path("p.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_contractions_sizes_are_a_swept_size_too():
+    report = read_report(SAVED / "timed.json")
+    results = [
+        replace(result, case=f"stand-in sizes=i={size}", options={"sizes": {"i": size}})
+        for result, size in zip(report.results, (8, 16), strict=True)
+    ]
+    assert [(panel.title, panel.size) for panel in plot.panels(replace(report, results=results))] == [
+        ("stand-in", "sizes")
+    ]
+
+
 def test_with_no_gpu_tune_lists_candidates_by_their_counts_and_stores_nothing(gpukit, tmp_path, monkeypatch):
     monkeypatch.setenv("GPUKIT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(OPS["transpose"], "candidates", lambda own, _, target: [Job.of(own, target, "naive").config])
@@ -216,6 +227,13 @@ def test_run_emit_ptx_and_inspect_use_the_tuned_config(tmp_path):
         with contextlib.redirect_stdout(io.StringIO()) as out, pytest.raises(SystemExit, match="0"):
             main([command, "softmax", "--rows", "4", "--cols", "8", "--json"])
         assert json.loads(out.getvalue())["variant"] == "naive"
+
+
+@pytest.mark.standin
+def test_with_a_gpu_the_backend_is_still_read_as_everywhere_else():
+    assert bench.chosen_gpu("SIM") is None and bench.chosen_gpu("Auto").name == "Stand-in GPU"
+    with pytest.raises(InputError, match="did you mean 'sim'"):
+        bench.chosen_gpu("simm")
 
 
 def test_the_performance_page_shows_only_what_was_measured():

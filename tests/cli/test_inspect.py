@@ -123,6 +123,23 @@ def test_every_ops_variants_fit_side_by_side(op):
     assert widest(answer.out) <= 80
 
 
+@pytest.mark.parametrize(
+    ("problem", "products", "in_flight"),
+    [
+        ("matmul --variant wgmma --dtype f16 --m 64 --n 64 --k 64", 4 * 64 // 16, "by TMA"),  # each of 4 warps
+        ("softmax --variant cluster --rows 1 --cols 32000", None, "KB"),
+    ],
+)
+def test_hoppers_instructions_fall_in_the_usual_classes(problem, products, in_flight):
+    with without_ptxas():
+        report, text = fine(f"inspect {problem} --arch sm_90 --json").json, fine(f"inspect {problem} --arch sm_90").out
+    usual = "integer and logic,floating point,move and convert,shuffle and vote,tensor core,barrier and wait,control"
+    assert report["instruction_classes"].keys() <= {*usual.split(","), "global memory", "shared memory"}
+    assert report["instruction_classes"].get("tensor core") == products
+    assert " ".join(*row(text, "loads in flight per SM")).endswith(in_flight)
+    assert (report["kernels"][0]["bytes_in_flight"] is None) == bool(products)
+
+
 def test_the_naive_transpose_wastes_seven_words_of_eight():
     report = fine("inspect transpose --rows 64 --cols 64 --variant all --json").json
     by_name = {each["variant"]: each for each in report.pop("variants")}

@@ -78,6 +78,12 @@ def test_a_quick_command_leaves_slow_imports_alone(command, unwanted):
     assert (process.returncode, "click" in imported, imported & unwanted) == (0, True, set())
 
 
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    (config := tmp_path / "c.yaml").write_text("{op: softmax, name: Zoë, variant: cluster}", encoding="utf-8")
+    command = [*GPUKIT, "bench", config, "--backend", "sim"]
+    assert rb"Zo\xeb" in subprocess.check_output(command, env={**os.environ, "PYTHONIOENCODING": "ascii"})
+
+
 @pytest.mark.parametrize("command", ["emit-ptx ger", "info"])
 def test_a_closed_pipe_is_silent_and_no_wrong_result(command):
     reader, writer = os.pipe()

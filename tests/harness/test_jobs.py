@@ -1,6 +1,6 @@
 import pytest
 
-from gpukit.errors import InputError, UnsupportedError
+from gpukit.errors import InputError, TooLargeError, UnsupportedError
 from gpukit.harness.jobs import Job
 from gpukit.ops.problem import halved
 from tests.ops.cases import case
@@ -25,6 +25,20 @@ def test_a_reduced_job_runs_the_same_ptx(large):
     assert reduced.moved_bytes <= 2**20
     assert reduced.changes_from(job) and "dtype" not in reduced.changes_from(job)
     check(reduced)
+
+
+def test_a_plan_in_chunks_is_reduced_to_fewer():
+    job = job_for("attention", dtype="f32", batch=2, heads=32, seq=2048, seq_kv=2048)
+    reduced = job.reduced()
+    assert len(reduced.ptx) < len(job.ptx) and set(reduced.ptx) == set(job.ptx)
+    assert reduced.problem.flops() < job.problem.flops() // 1000
+
+
+def test_a_job_that_would_take_the_simulator_hours_is_refused(monkeypatch):
+    job = job_for("matmul", m=8192, n=8192, k=8192)
+    monkeypatch.setattr(type(job.problem), "smaller", lambda _: iter(()))
+    with pytest.raises(TooLargeError, match="small enough for the simulator"):
+        job.reduced()
 
 
 def test_a_small_job_stays_as_it_is():

@@ -157,7 +157,7 @@ def search(monkeypatch):
     configs = [replace(OTHER, share=replace(OTHER.share, rows=rows)) for rows in (2, 2, 3, 4, 5, 6, 7)]
     configs.append(replace(OTHER, share=replace(OTHER.share, team=2)))
     monkeypatch.setattr(OPS["softmax"], "candidates", lambda *_: configs)
-    monkeypatch.setattr(tune, "assembly_fields", lambda job: {"spill_bytes": 8 * (job.config.share.rows == 7)})
+    monkeypatch.setattr(tune, "usage_fields", lambda job: {"spill_bytes": 8 * (job.config.share.rows == 7)})
     return lambda gpu, again=False: tune.Tuner(gpu, GPU, again).search(CASE, TARGET, no_progress)
 
 
