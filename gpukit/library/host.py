@@ -13,7 +13,7 @@ from gpukit.backends.cuda import Cuda
 from gpukit.backends.driver import DeviceInfo
 from gpukit.errors import DeviceError, InputError, SimulatorWarning
 from gpukit.findings import Finding
-from gpukit.harness.memory import allocate
+from gpukit.harness.memory import allocate, check_room, host_room
 from gpukit.harness.running import OWN_KERNELS
 from gpukit.layouts import Layout
 from gpukit.library.kinds import kind_of
@@ -47,6 +47,7 @@ def call(work: Work, given: Mapping[str, Any], backend_name: str) -> list[Any]:
     global _has_warned
     backend = choose_backend(backend_name, _QUICK)
     task, buffers = prepare(work, given, backend.device if isinstance(backend, Cuda) else None)
+    check_room(sum(layout.span_bytes for layout in task.fresh.values()), host_room(), "this machine's memory")
     if backend.name == "sim" and backend_named(backend_name) == "auto" and not _has_warned:
         message = 'there is no GPU, so gpukit runs on its simulator, which is slow; backend="sim" asks for it quietly'
         warnings.warn(message, SimulatorWarning, _CALLER)

@@ -32,6 +32,8 @@ class Kind:
     def on_host(self, name: str, array: Any) -> Array:
         if self.is_on_device(array):
             raise InputError(f"{name} is on a GPU, and this call works in host memory; put all its arrays on one side")
+        if hasattr(array, "mask") and isinstance(array, np.ma.MaskedArray):  # asarray would drop its mask in silence
+            raise InputError(f"{name} is a masked array; pass the data and the mask apart")
         try:
             is_foreign = hasattr(array, "__dlpack__") and not hasattr(array, "__array__")
             return np.from_dlpack(array) if is_foreign else np.asarray(array)

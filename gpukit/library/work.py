@@ -50,7 +50,7 @@ class OpWork(NamedTuple):
         op = OPS[self.op]
         if absent := [name for name in op.inputs if name not in arrays]:
             raise InputError(f"{absent[0]} must be an array, not None")
-        options = {name: _dtype_name(value) if name == "out_dtype" else value for name, value in self.options}
+        options = {name: _spelled(name, value) for name, value in self.options}
         problem = op.create(options, {name: array for name, array in arrays.items() if name != OUT})
         results = tuple(name for name, operand in problem.operands().items() if operand.role != "input")
         names = {name: results[0] if name == OUT else name for name in arrays}
@@ -115,8 +115,8 @@ def as_option(value: Any) -> str:
     return ",".join(map(str, value if isinstance(value, list) else np.ravel(value)))
 
 
-def _dtype_name(value: Any) -> Any:
+def _spelled(name: str, value: Any) -> Any:
     """A type may be given as NumPy, CuPy or PyTorch spell it."""
-    if value is None or isinstance(value, DType):
-        return value
+    if name != "out_dtype" or value is None:
+        return tuple(value) if isinstance(value, range) else value
     return value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")

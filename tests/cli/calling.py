@@ -24,14 +24,14 @@ class Answer:
 
 
 def call(command):
-    """`command` is split at spaces, and runs as in a terminal of 80 columns."""
+    """`command` is a list, or is split at spaces. It runs as in a terminal of 80 columns."""
     with (
         contextlib.redirect_stdout(io.StringIO()) as out,
         contextlib.redirect_stderr(io.StringIO()) as err,
         mock.patch.object(output.out, "_width", 80),
         pytest.raises(SystemExit) as ended,
     ):
-        main(command.split())
+        main(command.split() if isinstance(command, str) else command)
     return Answer(ended.value.code, out.getvalue(), err.getvalue())
 
 

@@ -27,6 +27,7 @@ def moves(give, take):
     x = numbers(3, 5, 7)
     assert_array_equal(take(gpukit.transpose(give(x))), x.swapaxes(1, 2))
     assert_array_equal(take(gpukit.permute(give(x), [2, 0, -2])), x.transpose(2, 0, 1))
+    assert_array_equal(take(gpukit.permute(give(x), range(3)[::-1])), x.T)
     assert take(gpukit.transpose(give(numbers(0, 4)))).shape == (4, 0)
 
 

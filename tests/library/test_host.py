@@ -36,6 +36,7 @@ def test_refusals(cause):
         (lambda x: gpukit.ger(1, [1.0], [1.0], [[1.0]]), "a is written, so it must be an array, not list"),
         (lambda x: gpukit.transpose([[1], [1, 2]]), "x cannot be read as an array"),
         (lambda x: gpukit.transpose(x.astype(">f4")), "not supported"),
+        (lambda x: gpukit.softmax(np.ma.masked_less(x, 0)), "x is a masked array"),
         (lambda x: gpukit.transpose(x, backend="metal"), "unknown backend"),
         (lambda x: gpukit.softmax(x, out=np.broadcast_to(x.copy(), x.shape)), "out is read-only"),
         (lambda x: gpukit.softmax(x, out_dtype=object), "unknown dtype"),
@@ -50,6 +51,12 @@ def test_refusals_on_the_host(call, cause):
 @pytest.mark.parametrize("spelling", ["bf16", "bfloat16", ml_dtypes.bfloat16, np.dtype(ml_dtypes.bfloat16)])
 def test_a_dtype_in_any_spelling(spelling):
     assert gpukit.softmax(numbers(4), out_dtype=spelling).dtype == ml_dtypes.bfloat16
+
+
+def test_a_result_that_cannot_fit():
+    column = np.broadcast_to(np.float32(1), (10**6, 1))
+    with pytest.raises(gpukit.TooLargeError, match="has room for"):
+        gpukit.matmul(column, column.T)
 
 
 def test_arch_and_variant_choose_the_kernel():

@@ -1,0 +1,105 @@
+"""Runs the examples in README.md and docs/: each page's in order, in a folder of its own.
+
+That is every `python` block with any tests that it defines, and every line of a code block that starts with `gpukit`
+and is not a synopsis. A comment on the line before a fenced block changes this:
+
+    <!-- file: NAME -->        save the block under this name, for later commands
+    <!-- not run: WHY -->      only compile it, or check its commands' flags
+
+In a `console` block, a command's first line of output must be the one shown.
+"""
+
+import itertools
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from tests.cli.calling import call
+
+ROOT = Path(__file__).parents[2]
+BLOCK = re.compile(
+    r"^(?:<!-- (?P<mark>file|not run): (?P<detail>[^\n]+) -->\n)?```(?P<language>\w*)\n(?P<fenced>.*?)^```"
+    r"|(?<=\n\n)(?P<indented>(?:    [^\n]*\n)+)",
+    re.MULTILINE | re.DOTALL,
+)
+COMMAND = re.compile(r"(?:^ *|^\$ |&& )gpukit (.*)(?=\n(.*))", re.MULTILINE)
+SYNOPSIS = re.compile(r"\b(OP|LAUNCH|CONFIG)\b")
+INPUTS = {"x": (8, 8), "a": (8, 8), **dict.fromkeys("qkv", (1, 1, 8, 8))}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+pytestmark = pytest.mark.filterwarnings("ignore::gpukit.SimulatorWarning")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """As in a checkout, but each config is cut down to its op's default sizes."""
+    monkeypatch.chdir(tmp_path)
+    Path("tests").symlink_to(ROOT / "tests")
+    Path("configs").mkdir()
+    for config in ROOT.glob("configs/*.yaml"):
+        op = yaml.safe_load(config.read_text())["op"]
+        Path("configs", config.name).write_text(f"op: {op}\n")
+
+
+def run_command(line, shown, is_run):
+    words = list(itertools.takewhile(lambda word: word not in ("|", ">", "&&"), shlex.split(line, comments=True)))
+    for name in re.findall(r"--in (?:\w+=)?(\w+)\.npy", line):
+        np.save(name, np.ones(8 if words[1] == "ger" and name != "a" else INPUTS[name], np.float32))
+    answer = call([*words, *([] if is_run else ["--help"])])
+    if shown and is_run:
+        assert answer.out.splitlines()[0] == shown, answer
+    else:
+        assert answer.status == 0, answer
+
+
+def run_page(page):
+    text, names = page.read_text(), {"__name__": page.stem}
+    for block in BLOCK.finditer(text):
+        code, is_run = block["fenced"] or block["indented"], block["mark"] != "not run"
+        if block["mark"] == "file":
+            Path(block["detail"]).write_text(code)
+        elif block["language"] == "python":
+            compiled = compile("\n" * text.count("\n", 0, block.start("fenced")) + code, page, "exec")
+            exec(compiled if is_run else "", names)
+        else:
+            for folder in re.findall(r"mkdir -p (\w[\w/]*)", code):
+                Path(folder).mkdir(parents=True)
+            for line, following in COMMAND.findall(code):
+                if not SYNOPSIS.search(line):
+                    run_command(line, block["language"] == "console" and following, is_run)
+    for name in filter(lambda name: name.startswith("test_"), list(names)):
+        names[name]()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_on_a_page(page, request):
+    if "```cuda" in page.read_text():
+        request.getfixturevalue("nvcc")
+    run_page(page)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```python\nassert False\n```\n",
+        "```python\ndef test_it():\n    assert False\n```\n",
+        "Text\n\n    gpukit run nothing\n",
+        "```sh\ncd . && gpukit run ger --m 0\n```\n",
+        "```console\n$ gpukit --version\nsomething else\n```\n",
+        "<!-- not run: slow -->\n```sh\ngpukit bench --no-such-flag\n```\n",
+    ],
+)
+def test_a_broken_example_fails(text):
+    (page := Path("page.md")).write_text(text)
+    with pytest.raises(AssertionError):
+        run_page(page)
+
+
+def test_the_llama_example_agrees_with_pytorch(torch, capsys):
+    assert runpy.run_path(ROOT / "examples/llama_attention.py")["main"]([]) == 0
+    assert capsys.readouterr().out.count(": ok\n") == 5

@@ -1,0 +1,92 @@
+"""What is public is supported for good. A change that breaks this file's list breaks users."""
+
+import dataclasses
+import inspect
+import os
+import subprocess
+import sys
+
+import pytest
+
+import gpukit
+import gpukit.kernel
+from gpukit.ops import OPS
+
+SHARED = "backend='auto', variant=None, arch=None)"
+MASKED = "mask=None, causal=False, causal_align='bottom-right'"
+TYPED = f"out_dtype=None, precision='full', out=None, {SHARED}"
+FUNCTIONS = {
+    "transpose": f"(x, *, out=None, {SHARED}",
+    "permute": f"(x, axes, *, out=None, {SHARED}",
+    "ger": f"(alpha, x, y, a, *, m=None, n=None, incx=1, incy=1, lda=None, order='row', {SHARED}",
+    "softmax": f"(x, *, scale=1.0, {MASKED}, out_dtype=None, out=None, {SHARED}",
+    "attention": f"(q, k, v, *, scale=None, {MASKED}, window=None, kv_len=None, return_lse=False, out=None, {SHARED}",
+    "matmul": f"(a, b, *, c=None, alpha=1.0, beta=0.0, trans_a=False, trans_b=False, {TYPED}",
+    "contract": "(spec, a, b, *, c=None, sizes=None, semiring='sum-prod', boundary='skip', accumulate=False, "
+    f"return_indices=False, {TYPED}",
+    "conv2d": f"(x, w, *, stride=1, padding=0, dilation=1, groups=1, semiring='sum-prod', {TYPED}",
+}
+ERRORS = ["BuildError", "DeviceError", "GpukitError", "InputError", "MissingError", "TooLargeError", "UnsupportedError"]
+KERNEL = {
+    **dict.fromkeys(["BF16", "F16", "F32", "F64", "I32", "I64", "U8", "U32"]),
+    "Counts": "(global_efficiency, bank_conflicts, warp_instructions, registers, spill_bytes, hotspots)",
+    "Finding": "(kind, message, lines)",
+    "Kernel": "(name, threads, *, arch=None)",
+    **{"exp2": "(value)", "fma": "(a, b, c)", "maximum": "(a, b)", "minimum": "(a, b)"},
+    **{"select": "(condition, if_true, if_false)", "shuffle": "(value, mode, lanes)"},
+}
+METHODS = {
+    **dict.fromkeys(["thread", "block", "blocks", "ptx"]),
+    **dict.fromkeys(["input", "output", "parameter"], "(self, name, dtype)"),
+    **dict.fromkeys(["otherwise", "barrier"], "(self)"),
+    **dict.fromkeys(["sanitize", "inspect"], "(self, blocks, /, **arguments)"),
+    "run": "(self, blocks, /, *, backend='auto', **arguments)",
+    "shared": "(self, name, dtype, count)",
+    "var": "(self, initial, dtype=None)",
+    "when": "(self, condition)",
+    "loop": "(self, start, stop, step=1)",
+}
+SETTLED = {"dtype", "b_dtype", "rows", "cols", "shape", "filter"}
+SETTLED |= {"batch", "heads", "kv_heads", "seq", "seq_kv", "head_dim"}
+
+
+def signatures(owner, names):
+    def plain(thing):
+        parameters = inspect.signature(thing).parameters.values()
+        return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+
+    return {name: plain(thing) if callable(thing := getattr(owner, name)) else None for name in names}
+
+
+def test_the_public_names_and_signatures():
+    assert dir(gpukit) == sorted([*FUNCTIONS, *ERRORS, "SimulatorWarning"])
+    assert all(issubclass(getattr(gpukit, name), gpukit.GpukitError) for name in ERRORS)
+    assert signatures(gpukit, FUNCTIONS) == FUNCTIONS
+    assert signatures(gpukit.kernel, gpukit.kernel.__all__) == KERNEL
+    assert signatures(gpukit.kernel.Kernel, [name for name in dir(gpukit.kernel.Kernel) if name[0] != "_"]) == METHODS
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_has_each_option_that_its_arrays_do_not_settle(name):
+    options = OPS[name].options().keys() - SETTLED - (set("mnk") if name == "matmul" else set())
+    parameters = inspect.signature(getattr(gpukit, name)).parameters
+    assert options <= parameters.keys()
+    for field in dataclasses.fields(OPS[name]):
+        if field.name in options - {"mask", "m", "n"} and parameters[field.name].kind is inspect.Parameter.KEYWORD_ONLY:
+            assert field.default in (default := parameters[field.name].default, (default,))
+
+
+def test_importing_loads_nothing_heavy():
+    code = "import sys, gpukit; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert {name for name in loaded if name.startswith("gpukit.")} == {"gpukit.errors"}
+    assert not loaded & {"numpy", "ctypes", "click"}
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("ins", "inspect"), ("run soft", "softmax"), ("run attention --win", "--window")]
+)
+def test_shell_completion(typed, offered):
+    asking = {"_GPUKIT_COMPLETE": "bash_complete", "COMP_WORDS": f"gpukit {typed}", "COMP_CWORD": typed.count(" ") + 1}
+    environment = {**os.environ, **{name: str(value) for name, value in asking.items()}}
+    assert subprocess.check_output([sys.executable, "-m", "gpukit"], env=environment, text=True) == f"plain,{offered}\n"
