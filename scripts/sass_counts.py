@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _ANCHORS = ("LDG", "STG", "LDS", "STS", "HMMA", "MUFU", "SHFL", "BAR")
+_ARITHMETIC = ("FFMA", "DFMA", "FADD", "FMNMX", "VIADDMNMX", "VIMNMX", "HMMA")
 _ENDS = ("BRA", "EXIT", "CALL", "RET")
 _STATEMENT = re.compile(
     r'nv_debug_ptx_txt", line (?P<line>\d+)'
@@ -37,6 +38,23 @@ def disassemble(ptx: str, arch: str, tools: Path) -> str:
         assemble = [tools / "ptxas", "-lineinfo", "-arch", arch, "kernel.ptx", "-o", "kernel.cubin"]
         subprocess.run(assemble, cwd=folder, check=True)
         return subprocess.check_output([tools / "nvdisasm", "-c", "-gp", "kernel.cubin"], cwd=folder, text=True)
+
+
+def loops(listing: str) -> list[Counter[str]]:
+    """The opcodes in each loop."""
+    opcodes, labels, found_loops = list[str](), dict[str, int](), []
+    for found in _STATEMENT.finditer(listing):
+        if found["label"]:
+            labels[found["label"]] = len(opcodes)
+        elif found["opcode"]:
+            opcodes.append(found["opcode"])
+            if found["opcode"] == "BRA" and found["target"] in labels:
+                found_loops.append(Counter(opcodes[labels[found["target"]] :]))
+    return [loop for loop in found_loops if loop.total() > 1]  # not the trap after the last EXIT
+
+
+def arithmetic_share(opcodes: Counter[str]) -> float:
+    return sum(opcodes[name] for name in _ARITHMETIC) / opcodes.total()
 
 
 def executed(listing: str, runs_by_line: Mapping[int, int]) -> Executed:

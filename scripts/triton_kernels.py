@@ -24,7 +24,7 @@ VERSION = triton.__version__
 TOOLS = Path(triton.knobs.nvidia.ptxas.path).parent
 LOG2_E = tl.constexpr(math.log2(math.e))
 
-_POINTERS = {"f16": "*fp16", "bf16": "*bf16", "f32": "*fp32"}
+_POINTERS = {"f16": "*fp16", "bf16": "*bf16", "f32": "*fp32", "i32": "*i32"}
 _PER_THREAD = range(8, 65)  # elements: fewer leave the memory bus idle, and more leave too few warps
 
 
@@ -93,11 +93,12 @@ class Candidate:
 
     def plan(self, dtype: DType, target: Target) -> Plan:
         kinds = {str: (_POINTERS[dtype.name], U64), int: ("i32", I32), float: ("fp32", F32)}
-        typed = {name: kinds[type(value)] for name, value in zip(self.kernel.arg_names, self.arguments, strict=False)}
-        signature = {name: kind for name, (kind, _) in typed.items()} | dict.fromkeys(self.constants, "constexpr")
+        given = dict(zip((n for n in self.kernel.arg_names if n not in self.constants), self.arguments, strict=True))
+        typed = {name: kinds[type(value)] for name, value in given.items()}
+        signature = {name: typed[name][0] if name in typed else "constexpr" for name in self.kernel.arg_names}
         hints = {
-            (at,): [["tt.divisibility", 16]]
-            for at, value in enumerate(self.arguments)
+            (self.kernel.arg_names.index(name),): [["tt.divisibility", 16]]
+            for name, value in given.items()
             if isinstance(value, str) or (isinstance(value, int) and value % 16 == 0)
         }
         compiled = triton.compile(

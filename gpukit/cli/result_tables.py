@@ -63,6 +63,7 @@ def _times(report: Report) -> Section:
         figures = figures_of(result, report)
         shares = {"matmul": figures.matmul_ceiling_share, "copy": figures.copy_ceiling_share}
         nearest = max(shares, key=lambda name: shares[name] or 0)
+        has_ceiling = shares[nearest] and (result.arithmetic or not result.flops)
         rows.append(
             [
                 result.case,
@@ -70,7 +71,7 @@ def _times(report: Report) -> Section:
                 f"{figures.spread:.1%}",
                 f"{len(result.timing.samples_us)}{'' if result.timing.stop == 'settled' else '+'}",
                 f"{_rate(figures.tflops)} TFLOP/s" if figures.tflops else f"{_rate(figures.gb_per_s or 0)} GB/s",
-                f"{shares[nearest]:.0%} {nearest}" if shares[nearest] else NOTHING,
+                f"{shares[nearest]:.0%} {nearest}" if has_ceiling else NOTHING,
             ]
         )
     return Section(_conditions(report), ["case", "median", "spread", "samples", "rate", "of ceiling"], rows)

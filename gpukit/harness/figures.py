@@ -64,7 +64,7 @@ def _doubts(timing: Timing, result: Result, report: Report) -> Iterator[str]:
         yield f"clocks throttled ({', '.join(timing.throttled)})"
     if (gpu := report.gpu) and gpu.peak_gb_per_s and result.moved_bytes / timing.median_us / 1e3 > gpu.peak_gb_per_s:
         yield f"above the memory's peak of {gpu.peak_gb_per_s:,.4g} GB/s"
-    if gpu and gpu.peak_tflops:
+    if gpu and gpu.peak_tflops and result.arithmetic:
         peak = gpu.peak_tflops * 2 / _SIZES.get(result.dtype, 1)  # tensor cores take twice as long over twice the bits
         if result.flops / timing.median_us / 1e6 > peak:
             yield f"above the tensor cores' peak of {peak:,.4g} TFLOP/s"

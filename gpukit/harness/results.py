@@ -56,7 +56,9 @@ class Result:
 
     @property
     def arithmetic(self) -> str:
-        """The name of its matmul ceiling."""
+        """The name of its matmul ceiling. Empty for another semiring, which no matmul is a ceiling for."""
+        if self.options.get("semiring", "sum-prod") != "sum-prod":
+            return ""
         return TF32 if (self.dtype, self.options.get("precision")) == ("f32", TF32) else self.dtype
 
     @property

@@ -12,7 +12,7 @@ from gpukit.errors import InputError, UnsupportedError, unknown
 from gpukit.layouts import Layout, Layouts
 from gpukit.ops.options import Option
 from gpukit.plan import Plan
-from gpukit.targets import Target
+from gpukit.targets import Gpu, Target
 
 Arrays = Mapping[str, Array]
 Index = tuple[slice, ...]
@@ -149,6 +149,10 @@ class Problem(ABC, Generic[ConfigT]):
         """The least that must cross the memory bus."""
         twice = [name for name, operand in self.operands().items() if operand.role == "in-place"]
         return sum(layouts[name].stored_bytes for name in (*layouts, *twice))
+
+    def floor_us(self, layouts: Layouts, gpu: Gpu) -> float:
+        """The roofline, from the GPU's data sheet."""
+        return gpu.floor_us(self.moved_bytes(layouts), self.flops(), self.dtype)
 
     def settings(self) -> dict[str, Any]:
         """The options that are set, as JSON values."""

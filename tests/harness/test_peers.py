@@ -70,7 +70,9 @@ PROBLEMS = [
 ]
 
 
-@pytest.mark.parametrize(("op", "name", "options"), [(op, name, o) for op, o in PROBLEMS for name in peers_of(op)])
+@pytest.mark.parametrize(
+    ("op", "name", "options"), [(op, name, o) for op, o in PROBLEMS for name in peers_of(op) if name != "triton"]
+)
 def test_a_peer_passes_our_check_before_and_after_more_runs(trial, op, name, options):
     ready = trial(op, name, **options)
     assert ready.verdict().findings == []
@@ -111,6 +113,23 @@ def test_only_flex_attention_gives_the_log_sum_exp(trial):
 def test_einsum_declines_what_it_would_get_wrong(trial, options):
     with pytest.raises(UnsupportedError):
         trial("contract", "cupy", **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"semiring": "log"}, "only the min and max semirings"),
+        ({"return_indices": True}, "only the plain product"),
+        ({"accumulate": True}, "only the plain product"),
+        ({"spec": "ik,k"}, "only the plain product"),
+        ({"spec": "ik,kj->ji"}, "rows from a"),
+        ({"b_dtype": "f16"}, "throughout"),
+    ],
+)
+def test_triton_declines_what_its_kernel_cannot_do(trial, options, reason):
+    """The kernel itself is checked by scripts/check-tropical-peer.py."""
+    with pytest.raises(UnsupportedError, match=reason):
+        trial("contract", "triton", **{"semiring": "min-plus"} | options)
 
 
 def test_a_peer_that_rounds_more_than_we_allow_misses_the_check(trial):

@@ -1,7 +1,10 @@
-"""Sum-products: cuBLAS and cuDNN through PyTorch, and einsum."""
+"""cuBLAS, cuDNN and einsum for sums of products, and a Triton kernel for the min and max semirings."""
 
+import importlib.util
+import operator
 from typing import Any
 
+from gpukit.dtypes import BF16, F16, F32, I32
 from gpukit.errors import UnsupportedError
 from gpukit.harness.peers.libraries import CUPY, TORCH, Peer, Tensors, Work, compiled
 from gpukit.ops.contract.base import Contracting
@@ -67,6 +70,45 @@ def _torch_einsum(torch: Any, problem: Contract, tensors: Tensors) -> Work:
     return _einsum(torch, problem, tensors)
 
 
+def tropical_constants(problem: Contract) -> dict[str, float]:
+    contraction = problem.contraction()
+    semiring = contraction.semiring
+    if not semiring.beats:
+        raise UnsupportedError("it has only the min and max semirings")
+    zero = semiring.zero_of(contraction.working)
+    return {"LOWEST": semiring.beats is operator.lt, "ADDS": semiring.times is operator.add, "ZERO": zero}
+
+
+def _matrices(problem: Contract, tensors: Tensors) -> list[Any]:
+    """a as rows by depth, and b as depth by columns."""
+    loops = problem.loops()
+    if set(tensors) != {"a", "b", "y"} or (len(loops.output), len(loops.contracted)) != (2, 1):
+        raise UnsupportedError("it has only the plain product of two matrices")
+    if problem.dtype not in (F16, BF16, F32, I32) or len({tensor.dtype for tensor in tensors.values()}) > 1:
+        raise UnsupportedError("it takes one of f16, bf16, f32 and i32 throughout")
+    if max(layout.count for layout in problem.layouts().values()) >= 2**31:
+        raise UnsupportedError("its offsets have 32 bits")
+    (row, column), (depth,), matrices = loops.output, loops.contracted, []
+    for name, wanted in (("a", [row, depth]), ("b", [depth, column])):
+        if (axes := [index.alone for index in loops.indices[name]]) not in (wanted, wanted[::-1]):
+            raise UnsupportedError("it takes its rows from a and its columns from b")
+        matrices.append(tensors[name] if axes == wanted else tensors[name].T)
+    return matrices
+
+
+def _triton(torch: Any, problem: Contract, tensors: Tensors) -> Work:
+    constants, (a, b), y = tropical_constants(problem), _matrices(problem, tensors), tensors["y"]
+    if not importlib.util.find_spec("triton"):
+        raise UnsupportedError("Triton is not installed")
+    from gpukit.harness.peers import tropical
+
+    def work() -> Tensors:
+        tropical.launch(a, b, y, **constants)
+        return {"y": y}
+
+    return work
+
+
 MATMUL = (
     Peer("cublas", TORCH, _cublas, "torch"),
     Peer("compile", TORCH, compiled(_cublas), "compile"),
@@ -77,4 +119,5 @@ CONTRACT = (
     Peer("torch", TORCH, _torch_einsum, "torch"),
     Peer("compile", TORCH, compiled(_torch_einsum), "compile"),
     Peer("cupy", CUPY, _einsum, "cupy"),
+    Peer("triton", TORCH, _triton, "triton"),
 )

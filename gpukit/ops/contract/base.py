@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpukit.dtypes import BOOL, F32, F64, FLOATS, I8, I16, I32, U8, Array, DType, dtype_of
+from gpukit.dtypes import BOOL, F16, F32, F64, FLOATS, I8, I16, I32, U8, Array, DType, dtype_of
 from gpukit.errors import InputError, UnsupportedError
 from gpukit.layouts import Layout, Layouts
 from gpukit.ops.contract.choice import configure_contraction, contraction_candidates
@@ -21,7 +21,7 @@ from gpukit.ops.contract.semirings import SEMIRINGS, SUM_PROD, Semiring
 from gpukit.ops.options import DTYPE, choice, option
 from gpukit.ops.problem import Arrays, Index, Operand, Problem, Reference, check_broadcasts
 from gpukit.plan import Plan
-from gpukit.targets import Target
+from gpukit.targets import Gpu, Target
 
 SEMIRING = choice("semiring", *SEMIRINGS)
 
@@ -154,3 +154,13 @@ class Contracting(Problem[ContractConfig]):
         """Two for each term. A contraction that hardly reuses its operands is measured in bytes."""
         terms = math.prod(self.loops().extents.values())
         return 2 * terms if terms >= 8 * sum(layout.count for layout in self.layouts().values()) else 0
+
+    def floor_us(self, layouts: Layouts, gpu: Gpu) -> float:
+        """A data sheet counts a fused multiply-add as two FLOPs, and its tensor cores' rate is for 16 bits."""
+        (a, b, _), contraction = self._types, self.contraction()
+        dtype, flops = contraction.working.accumulator, self.flops()
+        if self._semiring is not SUM_PROD:
+            flops *= 2
+        elif dtype is F32 and a.size == b.size and (contraction.tf32 or a.size <= 2):
+            dtype, flops = F16, flops * a.size // 2
+        return gpu.floor_us(self.moved_bytes(layouts), flops, dtype)
