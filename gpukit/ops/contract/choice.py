@@ -30,10 +30,12 @@ def configure_contraction(contraction: Contraction, nest: Nest, target: Target, 
             block = Block(nest.outputs, filter=None if nest.depth else ())
             return ContractConfig(variant, block=block, index_bits=index_bits(nest.reach()))
         case "direct":
-            return Blocker(contraction, nest, target).best()
+            blocker = Blocker(contraction, nest, target)
+            return blocker.configure(blocker.best())
         case "wgmma":
             return configure_wgmma(nest, target)
-    return Tiler(contraction, nest, target, variant).best()
+    tiler = Tiler(contraction, nest, target, variant)
+    return tiler.configure(tiler.best())
 
 
 def _fastest_variant(contraction: Contraction, nest: Nest, target: Target) -> str:

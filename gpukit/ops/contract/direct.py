@@ -4,6 +4,7 @@ products, depthwise filters, and batches of tiny matrices."""
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 
@@ -18,7 +19,7 @@ from gpukit.ptx.warp import shuffle, vote
 from gpukit.sizes import ceil_log2
 
 THREADS = 128
-TERMS_IN_FLIGHT = 9  # a larger filter is read a line at a time
+TERMS_IN_FLIGHT = 9
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Block:
     lanes: int = 1  # that share the depth
     run: int = 1  # neighbouring terms that a lane takes together
     unroll: int = 1
-    filter: tuple[int, ...] | None = None  # the depth's extents, where all of it is unrolled
+    filter: tuple[int, ...] | None = None  # the depth's extents, where it is unrolled
+    rolled: str = ""  # an axis of a large filter that stays a loop, or ptxas would start more reads than it can hold
 
     @property
     def spans(self) -> dict[str, int]:
@@ -56,8 +58,8 @@ def _terms(
     """One step's terms, in groups that are read together. Each has its distance from `first + own`."""
     depth = frame.spec.depth
     if block.filter is not None:
-        grid = itertools.product(*map(range, block.filter))
-        return [([], [(dict(zip(depth, at, strict=True)), distance) for distance, at in enumerate(grid)])]
+        grid = (dict(zip(depth, at, strict=True)) for at in itertools.product(*map(range, block.filter)))
+        return [([], [(steps, distance) for distance, steps in enumerate(grid) if not steps.get(block.rolled)])]
     distances, fastest = range(0, block.step, block.lanes * block.run), depth[-1]
     return [
         ([place], [({fastest: steps.get(fastest, 0) + at}, distance + at) for at in range(block.run)])
@@ -74,8 +76,8 @@ def _add_step(
     for deep, group in _terms(frame, block, first, own, stop):
         a, b = (View(frame, operand, places + deep, guarded) for operand in (spec.left, spec.right))
         terms += [(a, b, [{**cell, **steps} for cell in cells], distance) for steps, distance in group]
-    together = len(terms) if block.filter is None or len(terms) <= TERMS_IN_FLIGHT else block.filter[-1]
-    for start in range(0, len(terms), together or 1):
+    together = len(terms) if block.filter is None else TERMS_IN_FLIGHT
+    for start in range(0, len(terms), together):
         for a, b, reads, _ in terms[start : start + together]:
             for view, steps in itertools.product((a, b), reads):
                 view.request(steps)
@@ -109,7 +111,12 @@ def direct(spec: NestSpec, block: Block) -> Built:
 
     def add(first: Value, guarded: bool) -> None:
         k.phase("Terms at an edge, each read guarded" if guarded else "Terms whose reads are all inside")
-        assign_states(sums, _add_step(frame, block, places, sums, first, part.stop, guarded))
+        with k.loop(0, frame.extent(block.rolled), at_least_once=True) if block.rolled else nullcontext() as line:
+            if block.filter and line is not None:  # positions matter only for indices, which roll the first axis
+                own, first = [*places, Place({block.rolled: line})], line * math.prod(block.filter[1:])
+            else:
+                own = places
+            assign_states(sums, _add_step(frame, block, own, sums, first, part.stop, guarded))
 
     if block.filter is None:
         position = k.var(part.start)

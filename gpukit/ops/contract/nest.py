@@ -5,7 +5,7 @@ and else a batch axis. The contracted axes are the depth. Each group is walked b
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpukit.dtypes import BOOL, U8, DType
@@ -67,6 +67,11 @@ class Strided:
 
     def uses(self, axis: str) -> bool:
         return axis in self.strides or axis in self.gathered_axes
+
+    def element(self, steps: Mapping[str, int]) -> Hashable:
+        """Equal for any two positions that always read the same element."""
+        own = tuple(steps.get(axis, 0) for axis in self.bounded_by)
+        return own, tuple(gather.index.at(steps) for gather in self.gathers)
 
     def distance(self, axis: str) -> float:
         """How far apart neighbours along the axis lie."""

@@ -63,11 +63,10 @@ def _in_parts(work: Lowering, addresses: Addresses) -> Plan:
 def _direct(work: Lowering, addresses: Addresses) -> Launch:
     nest, block, splits = work.nest, work.config.block, work.config.splits
     depth = tuple(nest.extents[axis] for axis in nest.depth)
-    require({*block.order} == {*nest.outputs}, "the same axes")
-    if block.filter is None:
-        require(len(depth) == 1 or (bool(depth) and depth[-1] % block.run == 0), "whole runs")
-    else:
-        require(block.filter == depth and splits == 1, "the same filter, summed whole")
+    require({*block.order} == {*nest.outputs} and block.rolled in ("", *nest.depth), "the same axes")
+    require(block.filter is not None or bool(depth), "a depth to loop over")
+    require(block.filter is None or (block.filter == depth and splits == 1), "the same filter, summed whole")
+    require((block.filter is None and len(depth) == 1) or not depth or depth[-1] % block.run == 0, "whole runs")
     widths = {block.column: block.columns} | dict.fromkeys(nest.depth[-1:], block.run)
     built, teams = direct.direct(work.spec(widths, block.step, separate=block.column), block), team_count(nest, block)
     arguments = work.arguments(block.spans) | work.splitting(teams, block.step) | addresses | {"teams": teams * splits}

@@ -98,8 +98,8 @@ class Tiler:
         self.fetches = _Fetch.of(nest, left, nest.rows), _Fetch.of(nest, right, nest.columns)
         self.stored = left.dtype if variant == "mma" else contraction.working
 
-    def best(self) -> ContractConfig:
-        return self.configure(min(self.fitting(), key=self._time))
+    def best(self) -> Tile:
+        return min(self.fitting(), key=self._time)
 
     def configure(self, tile: Tile) -> ContractConfig:
         blocks_per_sm = 2 if tile.rows * tile.columns <= 64 * 64 else 1
