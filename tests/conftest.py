@@ -36,6 +36,12 @@ def ptxas():
 
 
 @pytest.fixture(scope="session")
+def nvdisasm(ptxas):
+    folders = [*os.get_exec_path(), *(os.path.join(root, "nvidia/cu13/bin") for root in sys.path)]
+    return require(shutil.which("nvdisasm", path=os.pathsep.join(folders)), 'no nvdisasm; pip install ".[test]"')
+
+
+@pytest.fixture(scope="session")
 def nvcc():
     return Path(require(shutil.which("nvcc"), "nvcc is not on PATH; install a CUDA toolkit"))
 

@@ -11,6 +11,7 @@ from gpukit.dtypes import dtype_named
 from gpukit.errors import InputError, UnsupportedError
 from gpukit.harness.jobs import Job
 from gpukit.harness.running import OWN_KERNELS
+from gpukit.ops.contract.blocks import Tile
 from gpukit.ops.contract.semirings import INTEGER_INFINITY as NO_EDGE
 from tests.ops.contract.oracles import SEMIRINGS, by_loops, whole_numbers
 from tests.ops.running import check, job_for, normal, run
@@ -19,11 +20,12 @@ INF, NAN = np.inf, np.nan
 PICKING = ["min-plus", "max-plus", "max-min"]
 # A variant, and the parts that its depth is split into: few are merged by a thread, and many by a warp.
 PATHS = [("naive", 1), ("direct", 1), ("direct", 64), ("tiled", 1), ("tiled", 3)]
+SMALL_TILE = Tile(16, 32, 4, 2, 4, 4)  # quick to build
 
 
 def on_path(path, arrays, **options):
     job = job_for("contract", arrays, variant=path[0], **options)
-    job = Job.of(job.problem, job.target, replace(job.config, splits=path[1]), job.layouts)
+    job = Job.of(job.problem, job.target, replace(job.config, splits=path[1], tile=SMALL_TILE), job.layouts)
     return check(job, arrays).operands.outputs
 
 
@@ -33,7 +35,7 @@ def test_every_semiring_against_loops(semiring, variant):
     rng = np.random.default_rng(0)
     a, b = whole_numbers(rng, (9, 36)) * (rng.random((9, 36)) < 0.1), whole_numbers(rng, (36, 12))
     wanted, _ = by_loops("ij", [(a, "ik"), (b, "kj")], {"i": 9, "j": 12, "k": 36}, semiring)
-    got = run("contract", {"a": a, "b": b}, variant=variant, semiring=semiring)["y"]
+    got = on_path((variant, 1), {"a": a, "b": b}, semiring=semiring)["y"]
     np.testing.assert_allclose(got, wanted, atol=1e-5 if semiring == "log" else 0)
 
 
@@ -57,7 +59,7 @@ def test_every_semiring_against_loops(semiring, variant):
 )
 def test_types_may_differ(semiring, a, b, out, result, variant):
     options = {"dtype": a, "b_dtype": b, "semiring": semiring} | ({"out_dtype": out} if out else {})
-    y = run("contract", variant=variant, sizes="i=9,j=16,k=48", accumulate=True, **options)["y"]
+    y = on_path((variant, 1), {}, sizes="i=9,j=16,k=48", accumulate=True, **options)["y"]
     assert y.dtype == dtype_named(result).numpy and len(np.unique(y)) > 1
 
 
@@ -172,3 +174,10 @@ def test_repeated_squaring_is_floyd_warshall(dtype, no_edge):
         distances = run("contract", {"a": distances, "b": distances}, semiring="min-plus")["y"]
     assert np.isinf(wanted).any() and (wanted < 0).any()
     np.testing.assert_array_equal(distances, np.minimum(wanted, no_edge))
+
+
+def test_a_large_filter_numbers_its_terms_in_order():
+    a, b = (whole_numbers(np.random.default_rng(0), shape) for shape in ((9, 10), (5, 4)))
+    _, winners = by_loops("pq", [(a, ["p+r-1", "q+s"]), (b, "rs")], {"p": 7, "q": 8, "r": 5, "s": 4}, "max-plus")
+    options = {"spec": "y[p,q] = a[p+r-1,q+s] * b[r,s]", "sizes": "p=7,q=8", "semiring": "max-plus"}
+    assert (run("contract", {"a": a, "b": b}, return_indices=True, **options)["indices"] == winners).all()

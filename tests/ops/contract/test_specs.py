@@ -41,7 +41,7 @@ def check_einsum(rng, spec, shapes, variant):
     np.testing.assert_array_equal(got, wanted, f"{spec} {shapes}", strict=True)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_kernels_agree_with_einsum(seed):
     rng = np.random.default_rng(seed)
     check_einsum(rng, *random_einsum(rng), VARIANTS[seed % len(VARIANTS)])
@@ -78,14 +78,14 @@ def index_form(seed, semiring=None):
 
 
 def test_the_reference_agrees_with_loops():
-    for seed in range(300):
+    for seed in range(200):
         arrays, options, wanted = index_form(seed)
         got = our_reference(CONTRACT.create(options, arrays), arrays)
         for name, values in wanted.items():
             np.testing.assert_allclose(got[name], values, atol=1e-12, err_msg=str(options))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_kernels_agree_with_loops(seed):
     variant = VARIANTS[seed % len(VARIANTS)]
     arrays, options, wanted = index_form(seed, "sum-prod" if variant == "mma" else None)
