@@ -28,7 +28,7 @@ def _begin(spec: AttentionSpec) -> tuple[Kernel, Work, Value | None]:
     grid = f"{heads} * tiles{' * splits' * spec.decoding}"
     # Unasked, ptxas spills to fit a small kernel in 128 registers. This is O, Q, the scores and room to work.
     registers = tiles.warp_rows * (round_up(spec.dim, MMA_K) * 3 // 2 + tiles.keys) // WARP + (96 if spec.mask else 64)
-    k = Kernel("attention", spec.target, tiles.warps * WARP, doc, grid, registers if registers <= 192 else 0)
+    k = Kernel("attention", spec.target, tiles.warps * WARP, doc, grid, registers if registers <= 200 else 0)
     given = Parameters(k, spec.limits, spec.kv_len)
     number, split = given.divisor("splits", "parts of the keys").divide(k.block) if spec.decoding else (k.block, None)
     work = Work(given, spec, number, k.warp)

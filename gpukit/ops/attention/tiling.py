@@ -76,7 +76,7 @@ def _resident_blocks(tiles: Tiles, dim: int, target: Target) -> int:
 def _fused(layouts: Layouts, target: Target) -> AttentionConfig:
     *_, seq, dim = layouts["q"].shape
     crowded = dim > 128 or "mask" in layouts or target.sm < 80
-    tall = () if crowded else _TALL if dim <= 112 else _TALL[1:] if dim == 128 else ()  # the others spill
+    tall = () if crowded else _TALL if dim <= 96 else _TALL[1:] if dim != 120 else ()  # the others spill
     choices: tuple[Tiles, ...] = _SHORT if seq <= _SHORT[0].queries else tall + _FLAT
     if target.sm < 80:  # registers hold the next step's K and V
         choices = tuple(tiles for tiles in choices if tiles.keys * dim <= 1024 * tiles.warps)
