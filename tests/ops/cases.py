@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
-from tests.ops.running import job_for
+from gpukit.ops import OPS
+from gpukit.ops.attention.work import Tiles
+from tests.ops.running import configured, job_for
 
-ONLY_TARGET = {"wgmma": "sm_90"}  # by variant
+ONLY_TARGET = {"wgmma": "sm_90", "cluster": "sm_90"}  # by variant
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,16 @@ class Case:
 
     def job(self, **changes):
         options = self.options | changes
-        return job_for(self.op, **{"arch": ONLY_TARGET.get(options.get("variant"))} | options)
+        job = job_for(self.op, **{"arch": ONLY_TARGET.get(options.get("variant"))} | options)
+        return configured(job, **self.notes["config"]) if "config" in self.notes else job
+
+    @property
+    def dtypes(self):
+        return self.notes.get("dtypes") or [dtype.name for dtype in OPS[self.op].dtypes]
+
+    @property
+    def variants(self):
+        return self.notes.get("variants") or OPS[self.op].variants
 
     def noting(self, **notes):
         return replace(self, notes=notes)
@@ -33,11 +44,10 @@ SIZES = ("u8", "f16", "f32", "f64")
 FLOATS = ("f16", "f32", "f64")
 LIMITS = {"causal": True, "window": 70, "kv_len": (150,), "return_lse": True}
 RANK_8 = (5, 6, 7, 3, 5, 4, 3)
-
-# Ops that the tables leave out.
-UNLISTED = {"matmul", "contract", "conv2d"}
+DEPTHWISE = {"filter": (3, 3, 64), "groups": 64, "padding": (1,)}
 
 # One for each op, which every variant can do. It is run in every dtype and assembled for every target.
+# `dtypes` and `variants` narrow that, where kernels are slow to build and have tests of their own.
 SMALL = [
     case("transpose", rows=48, cols=80),
     case("batched-transpose", batch=3, rows=33, cols=17),
@@ -45,6 +55,11 @@ SMALL = [
     case("ger", m=37, n=72, alpha=-0.3),
     case("softmax", rows=9, cols=200, scale=0.7),
     case("attention", heads=2, kv_heads=1, seq=20, seq_kv=24, head_dim=64),
+    case("matmul", dtype="f16", m=16, n=24, k=16, beta=2.0).noting(dtypes=["bf16"]),
+    case("contract", spec="ik,k", semiring="max-min", return_indices=True).noting(
+        dtypes=["i8", "f64"], variants=["direct"]
+    ),
+    case("conv2d", dtype="f16", shape=(2, 5, 5, 8), filter=(3, 3, 8)).noting(dtypes=["f16"], variants=["mma"]),
 ]
 
 # The only refusals that a dtype or a target may meet there.
@@ -55,12 +70,18 @@ LACKS = r"bf16 arithmetic needs sm_80|the \w+ variant needs (f16 or bf16|sm_\d+)
 # `spare` lists the deletions that change nothing, by opcode and phase, with the reason.
 # `tuned=False` skips the candidates, where another case has the same ones.
 # `borrowed=True` skips the deletions, where the kernels are other ops'.
+# `config` changes the default's, to reach with a small problem what only a large one would get.
 Q_IS_HELD = {
     ("bar.sync", "Normalise"): "Q is in registers, so only a warp's own rows are reused; the ring cannot know that"
 }
-FENCES = {
+SETUP_FENCE = {
     ("fence.mbarrier_init.release.cluster", "Set up"): "it orders the barriers' setup for the copy engine, unmodelled",
+}
+FENCES = SETUP_FENCE | {
     ("wgmma.fence.sync.aligned", "Start this step"): "each product brings its own, and the step's first covers both",
+    ("mbarrier.arrive.shared::cta.b64", "An arrival that never"): "it only holds ptxas to an order: see test_sass",
+    ("bar.warp.sync", "The next tile's"): "the shuffle has waited for every lane's load, which PTX does not promise",
+    ("bar.sync", "Collect the turn"): "it only keeps the block from ending with a barrier half full",
 }
 KERNELS = [
     case("transpose", rows=67, cols=45, variant="naive"),
@@ -79,6 +100,7 @@ KERNELS = [
     case("softmax", dtype="f16", rows=150, cols=24, mask="padding"),
     case("softmax", rows=5, cols=2501, causal=True),
     case("softmax", dtype="bf16", rows=2, cols=100_003, mask="random"),
+    case("softmax", rows=2, cols=9001, causal=True, variant="cluster"),
     case("attention", heads=1, seq=130, seq_kv=200, head_dim=32).noting(spare=Q_IS_HELD),
     case("attention", dtype="bf16", heads=1, seq=140, seq_kv=170, head_dim=136, **LIMITS).noting(tuned=False),
     case("attention", heads=1, seq=40, seq_kv=200, head_dim=24, mask="random").noting(spare=Q_IS_HELD),
@@ -87,7 +109,16 @@ KERNELS = [
     case("attention", dtype="f32", heads=1, seq=70, seq_kv=170, head_dim=20, variant="unfused", **LIMITS).noting(
         borrowed=True
     ),
-    case("attention", heads=2, seq=130, seq_kv=400, causal=True, scale=2.0, variant="wgmma").noting(spare=FENCES),
+    case("attention", seq=200, seq_kv=100, causal=True, scale=2.0, variant="wgmma").noting(
+        spare=FENCES, config={"tiles": Tiles(8, 16, 32), "balanced": True}
+    ),
+    case("matmul", m=13, n=11, k=5, variant="naive"),
+    case("matmul", dtype="f16", m=37, n=1, k=1064, beta=1.0),
+    case("matmul", m=40, n=36, k=100, trans_b=True).noting(tuned=False),
+    case("matmul", dtype="f16", m=40, n=40, k=328, trans_b=True),
+    case("matmul", dtype="f16", m=72, n=72, k=584, variant="wgmma").noting(spare=SETUP_FENCE),
+    case("conv2d", shape=(1, 9, 11, 64), **DEPTHWISE),
+    case("conv2d", dtype="f16", shape=(1, 7, 7, 24), filter=(3, 3, 16), arch="sm_75").noting(tuned=False),
 ]
 
 # Sizes of several tiles. `reread` operands are read more than once, and `narrow` ones in less than 16 bytes.
@@ -102,6 +133,9 @@ ALIGNED = [
     case("softmax", dtype="f16", out_dtype="f32").noting(narrow=["x"]),
     case("softmax", rows=2, cols=65536).noting(reread=["x"]),
     *(case("attention", heads=1, head_dim=dim).noting(reread=["k", "v"]) for dim in (64, 80, 128, 256)),
+    case("matmul", dtype="f16", m=1024, n=1, k=1024),
+    case("contract", sizes="i=64,j=64,k=128", semiring="min-plus").noting(reread=["a", "b"]),
+    case("conv2d", dtype="f16", shape=(2, 16, 16, 64), **DEPTHWISE).noting(reread=["x"]),
 ]
 ODD = [
     *(
@@ -115,6 +149,9 @@ ODD = [
     *(case("softmax", dtype=d, rows=r, cols=c) for d in FLOATS for r, c in ((1023, 517), (16383, 3), (255, 781))),
     case("attention", heads=1, seq=131, seq_kv=781).noting(reread=["k", "v"]),
     case("attention", heads=1, head_dim=72).noting(reread=["k", "v"]),
+    case("matmul", m=1023, n=1, k=517),
+    case("contract", sizes="i=63,j=255,k=253", dtype="f16").noting(reread=["a", "b"]),
+    case("conv2d", shape=(2, 15, 15, 63), filter=(3, 3, 63), groups=63).noting(reread=["x"]),
 ]
 
 # Where a count falls short of the standard, what it reaches. Rows of 3 small elements leave a lane in 4 idle.
@@ -139,12 +176,20 @@ CROWDED = [
     case("softmax", dtype="f16", cols=127, causal=True, mask="random"),
     case("softmax", out_dtype="f16", cols=8, causal=True, mask="random"),
     *(case("softmax", cols=cols, causal=True, mask="random") for cols in (16383, 32768, 200_001)),
+    case("softmax", dtype="bf16", cols=262_144),
+    case("softmax", dtype="f16", cols=131_071, causal=True),
+    case("attention", seq=1, seq_kv=999, head_dim=256, mask="random", **LIMITS),
     case("attention", head_dim=8, causal=True),
     *(case("attention", head_dim=dim, causal=True) for dim in (96, 128)),
-    case("attention", head_dim=112, **LIMITS),
+    *(case("attention", head_dim=dim) for dim in (40, 112)),
     case("attention", head_dim=120, **LIMITS),
     case("attention", head_dim=48, seq_kv=255, mask="random", scale=-1.0, **LIMITS),
     case("attention", head_dim=248, seq=16, seq_kv=255, mask="random", **LIMITS),
+    case("matmul", dtype="f64", m=3, n=4095, k=1001),
+    case("matmul", dtype="f16", m=8192, n=50257, k=768, trans_b=True),
+    case("conv2d", dtype="f16", shape=(256, 28, 28, 128), filter=(3, 3, 128), padding=(1,)),
+    case("conv2d", dtype="f16", shape=(32, 56, 56, 96), filter=(7, 7, 96), groups=96, padding=(3,)),
+    case("conv2d", dtype="f16", filter=(3, 3, 128), groups=32, padding=(1,), dilation=(2,), semiring="min-plus"),
 ]
 
 EDGES = (1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 96, 127, 128, 129, 255, 256, 257)
@@ -198,6 +243,25 @@ def _attention(rng):
     }
 
 
+def _matmul(rng):
+    options = {name: pick(rng, *EDGES[:-6]) for name in "mnk"} | {f"trans_{x}": pick(rng, False, True) for x in "ab"}
+    return {"dtype": pick(rng, *FLOATS, "bf16", "i8"), "batch": pick(rng, None, 3), "beta": pick(rng, 0, 2), **options}
+
+
+def _contract(rng):
+    spec = pick(rng, "abk,kcb->acb", "akc,ckb->ba", "ck,abk->abc", "y[a,b,c] = a[a,b-k] * b[k,c]")
+    sizes = ",".join(f"{axis}={pick(rng, *EDGES[:10])}" for axis in "abck")
+    semiring = pick(rng, "sum-prod", "min-plus", "or-and")
+    return {"spec": spec, "sizes": sizes, "semiring": semiring, "dtype": pick(rng, "f16", "f32", "i32", "u8")}
+
+
+def _conv2d(rng):
+    groups = pick(rng, 1, 2, 8)
+    c, k = (groups * pick(rng, 1, 3, 16 // groups) for _ in range(2))
+    window = {name: (pick(rng, 1, 2), pick(rng, 1, 2)) for name in ("stride", "padding", "dilation")}
+    return {"dtype": pick(rng, "f16", "f32"), "shape": (2, 6, 7, c), "filter": (3, 2, k), "groups": groups, **window}
+
+
 # Options at random, with sizes round the edges of vectors, warps and tiles; and how many times to draw them.
 RANDOM = {
     "transpose": (_copy, 40),
@@ -205,5 +269,8 @@ RANDOM = {
     "permute": (_permute, 80),
     "ger": (_ger, 60),
     "softmax": (_softmax, 72),
+    "matmul": (_matmul, 12),
+    "contract": (_contract, 6),
+    "conv2d": (_conv2d, 6),
     "attention": (_attention, 30),
 }

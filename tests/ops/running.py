@@ -3,6 +3,7 @@
 import functools
 import os
 import tempfile
+from dataclasses import replace
 
 import numpy as np
 
@@ -28,6 +29,15 @@ def job_for(op, arrays=None, outputs=None, variant=None, arch=None, **options):
     problem = op_named(op).create(options, arrays or {})
     layouts = expected_layouts(problem, {**(arrays or {}), **(outputs or {})})
     return Job.of(problem, target_named(arch) if arch else backend().target, variant, layouts)
+
+
+def configured(job, **changes):
+    return Job.of(job.problem, job.target, replace(job.config, **changes), job.layouts)
+
+
+def with_sms(job, sms):
+    """On a GPU so small that a persistent block takes several tiles."""
+    return Job.of(job.problem, replace(job.target, gpu=replace(job.target.gpu, sms=sms)), job.config, job.layouts)
 
 
 def run(op, arrays=None, outputs=None, variant=None, arch=None, **options):
@@ -57,7 +67,7 @@ def scattered(rng, values):
 
 def check(job, given=None, seed=0, on=None):
     """The same for a job that is planned already. Gives the whole run."""
-    if on is None and backend().name == "cuda" and job.target != backend().target:
+    if on is None and backend().name == "cuda" and job.target.sm != backend().target.sm:
         on = Simulator(OWN_KERNELS)
     result = run_job(job, on or backend(), given, seed)
     assert result.verdict.findings == [], (job.problem, job.layouts, job.config)

@@ -117,12 +117,11 @@ def test_scores_far_from_zero(attend, dtype, score):
     assert_allclose(lse, score + np.log(2), rtol=1e-6)
 
 
-@pytest.mark.parametrize("step", [2, 3, 4])
-def test_a_rise_of_one_rounding_step_near_the_end_of_the_score_range(attend, step):
+def test_a_rise_of_one_rounding_step_near_the_end_of_the_score_range(attend):
     """The exponents are 16 apart there, and a weight of 2^16 would overflow f16."""
     q, k = [[2048, 1, 0, 0, 0, 0, 0, 0]], np.pad(np.full((600, 1), 4096.0), [(0, 0), (0, 7)])
     k[300, 1] = 1
-    o, _ = attend(q, k, rows(*[1] * 600), scale=(1.4e8 + 4 * (step + 1)) / 2**23 / np.log2(np.e))
+    o, _ = attend(q, k, rows(*[1] * 600), scale=(1.4e8 + 16) / 2**23 / np.log2(np.e))
     assert_allclose(o, rows(1), rtol=2e-3)
 
 

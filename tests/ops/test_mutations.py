@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from gpukit.backends.simulator import Simulator
-from gpukit.harness.jobs import Job
 from gpukit.harness.running import OWN_KERNELS, run_job
 from tests.ops.cases import KERNELS, ONLY_TARGET
+from tests.ops.running import with_sms
 
 OPCODES = ("bar", "fence", "membar", r"mbarrier\.(?:arrive|\w+_wait)", r"\S+\.(?:commit_group|wait_|fence)")
 SYNCHRONISES = re.compile(rf" +(?:@\S+ )?((?:{'|'.join(OPCODES)})[^ ;]*)")
@@ -34,7 +34,7 @@ def is_caught(job):
 def on_one_sm(case):
     """A persistent kernel then takes every tile in one block, and so wraps its outer loop."""
     job = case.job(arch=case.options.get("arch") or ONLY_TARGET.get(case.options.get("variant"), "sm_80"))
-    return Job.of(job.problem, replace(job.target, gpu=replace(job.target.gpu, sms=1)), job.config)
+    return with_sms(job, 1)
 
 
 @pytest.mark.parametrize("case", [case for case in KERNELS if not case.notes.get("borrowed")], ids=str)

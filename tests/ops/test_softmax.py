@@ -6,11 +6,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpukit.dtypes import FLOATS, dtype_named
 from gpukit.errors import InputError, UnsupportedError
+from gpukit.harness.jobs import Job
 from gpukit.harness.memory import allocate
 from gpukit.layouts import Layout
 from gpukit.ops.softmax.problem import Softmax
 from gpukit.plan import Buffer
-from tests.ops.running import backend, job_for, normal, run, sparse
+from tests.ops.cases import ONLY_TARGET
+from tests.ops.running import backend, check, job_for, normal, run, sparse
 
 every_variant = pytest.mark.parametrize("variant", Softmax.variants)
 INF, NAN = np.inf, np.nan
@@ -18,9 +20,9 @@ INF, NAN = np.inf, np.nan
 
 def softmax(x, variant=None, mask=None, **options):
     x = x if isinstance(x, np.ndarray) else np.float32(x)
-    return run("softmax", {"x": x} | ({} if mask is None else {"mask": np.asarray(mask)}), None, variant, **options)[
-        "y"
-    ]
+    arrays, options = {"x": x}, {"arch": ONLY_TARGET.get(variant), **options}
+    arrays |= {} if mask is None else {"mask": np.asarray(mask)}
+    return check(job_for("softmax", arrays, None, variant, **options), arrays).operands.outputs["y"]
 
 
 @every_variant
@@ -36,7 +38,7 @@ def test_very_negative_scores_stay_real(variant, dtype):
     assert_allclose(softmax(x, variant), [[0.7310586, 0.2689414], [0.5, 0.5], [0.5, 0.5], [1, 0]], rtol=1e-6)
 
 
-@pytest.mark.parametrize("variant", ["on-chip", "online"])
+@pytest.mark.parametrize("variant", ["on-chip", "cluster", "online"])
 def test_warps_that_see_nothing_or_far_less_do_not_spoil_a_wide_row(variant):
     x = np.full((4, 4096), -INF, np.float32)
     x[1, -1], x[2], x[3], x[3, 2000] = -1e10, -1e10, -1e10, 1e10
@@ -88,16 +90,38 @@ def test_every_pair_of_types():
 @pytest.mark.parametrize(("dtype", "most"), [("f16", 32768), ("f32", 32768), ("f64", 16384)])
 def test_the_widest_row_on_chip_and_the_next(dtype, most):
     for cols, variant in ((most, "on-chip"), (most + 8, "online")):
-        assert job_for("softmax", dtype=dtype, rows=2, cols=cols).config.variant == variant
+        assert job_for("softmax", dtype=dtype, rows=2, cols=cols, arch="sm_80").config.variant == variant
         run("softmax", dtype=dtype, rows=2, cols=cols)
     with pytest.raises(UnsupportedError, match=f"at most {most} columns; use the online variant"):
         job_for("softmax", dtype=dtype, cols=most + 8, variant="on-chip")
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
-def test_two_passes_over_scores_that_keep_growing(arch):
+@pytest.mark.parametrize(
+    ("most", "options"),
+    [(262_144, {"dtype": "bf16"}), (196_608, {"mask": "padding", "dtype": "f16"}), (131_072, {"dtype": "f64"})],
+)
+def test_the_widest_row_of_a_cluster_and_the_next(most, options):
+    ragged, options = "mask" in options, {"rows": 2, "arch": "sm_90", **options}
+    widest = job_for("softmax", cols=most - ragged, **options)
+    assert (widest.config.variant, widest.config.share.blocks) == ("cluster", 8)
+    check(widest)
+    assert job_for("softmax", cols=most + 8 + ragged, **options).config.variant == "online"
+    with pytest.raises(UnsupportedError, match=f"at most {most} columns; use the online variant"):
+        job_for("softmax", cols=most + 8 + ragged, variant="cluster", **options)
+
+
+def test_tuning_candidates_of_clusters():
+    default = job_for("softmax", arch="sm_90", dtype="f16", rows=2, cols=20_001, causal=True)
+    configs = [c for c in default.problem.candidates(default.layouts, default.target) if c.variant == "cluster"]
+    assert {config.share.blocks for config in configs} == {2, 4, 8}
+    for config in configs:
+        check(Job.of(default.problem, default.target, config))
+
+
+@pytest.mark.parametrize(("variant", "arch"), [("online", "sm_75"), ("online", "sm_90"), ("cluster", "sm_90")])
+def test_a_wide_row_of_scores_that_keep_growing(variant, arch):
     x = np.linspace(-60, 60, 70_001, dtype=np.float32)
-    assert_allclose(softmax(np.stack([x, -x]), arch=arch).sum(axis=1, dtype=np.float64), 1, rtol=1e-5)
+    assert_allclose(softmax(np.stack([x, -x]), variant, arch=arch).sum(axis=1, dtype=np.float64), 1, rtol=1e-5)
 
 
 def test_each_pointer_has_its_own_alignment():
@@ -120,7 +144,7 @@ def test_empty_arrays(variant, shape):
 
 
 def test_a_new_size_needs_no_new_ptx():
-    first, second = (job_for("softmax", rows=rows, cols=cols, scale=rows / 8) for rows, cols in ((8, 1000), (999, 996)))
+    first, second = (job_for("softmax", rows=rows, cols=cols, scale=rows / 7) for rows, cols in ((8, 1000), (999, 996)))
     assert first.ptx == second.ptx
 
 
