@@ -7,6 +7,10 @@ cases:
   - {name: causal-scores, rows: 16384, cols: 16384, scale: 0.0884, causal: true, dtype: bf16}
   - {name: imagenet-classes, rows: 262144, cols: 1000, dtype: [f32, f64]}
   - {name: wide, rows: 65536, cols: 4096, dtype: [f16, f32]}
+  - {name: width-1k, rows: 262144, cols: 1024, dtype: bf16}
+  - {name: width-16k, rows: 16384, cols: 16384, dtype: bf16}
+  - {name: width-64k, rows: 4096, cols: 65536, dtype: bf16}
+  - {name: width-256k, rows: 1024, cols: 262144, dtype: [bf16, f32]}
   - {name: llama2-vocabulary, rows: 8192, cols: 32000, dtype: [bf16, f32]}
   - {name: gpt2-vocabulary, rows: 8192, cols: 50257, dtype: [f16, f32]}
   - {name: llama3-vocabulary, rows: 4096, cols: 128256, dtype: [bf16, f32]}
