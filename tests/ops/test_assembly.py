@@ -5,7 +5,6 @@ import re
 import pytest
 
 from gpukit.errors import UnsupportedError
-from gpukit.ops import OPS
 from gpukit.targets import TARGETS
 from tests.ops.cases import CROWDED, KERNELS, LACKS, SMALL
 
@@ -15,10 +14,10 @@ pytestmark = pytest.mark.usefixtures("ptxas")
 @pytest.mark.parametrize("arch", TARGETS)
 @pytest.mark.parametrize("case", SMALL, ids=str)
 def test_every_dtype_and_variant_assembles_or_names_what_the_target_lacks(case, arch):
-    for variant in OPS[case.op].variants:
-        for dtype in OPS[case.op].dtypes:
+    for variant in case.variants:
+        for dtype in case.dtypes:
             try:
-                job = case.job(arch=arch, variant=variant, dtype=dtype.name)
+                job = case.job(arch=arch, variant=variant, dtype=dtype)
             except UnsupportedError as refusal:
                 assert re.match(LACKS, str(refusal)), refusal
             else:

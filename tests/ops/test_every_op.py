@@ -1,7 +1,7 @@
 """What holds for every op, over the tables in `cases`."""
 
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -17,29 +17,29 @@ from gpukit.layouts import Layout
 from gpukit.ops import OPS
 from gpukit.plan import Buffer
 from tests.ops import cases
-from tests.ops.cases import KERNELS, LACKS, RANDOM, SMALL, UNLISTED, pick
+from tests.ops.cases import KERNELS, LACKS, RANDOM, SMALL, pick
 from tests.ops.running import check, scattered, sparse
 
-VARIANTS = [pytest.param(case, v, id=f"{case.op}-{v}") for case in SMALL for v in OPS[case.op].variants]
+VARIANTS = [pytest.param(case, v, id=f"{case.op}-{v}") for case in SMALL for v in case.variants]
 
 
 @pytest.mark.parametrize("table", ["SMALL", "ALIGNED", "ODD"])
 def test_the_tables_have_every_op(table):
-    assert {case.op for case in getattr(cases, table)} == set(OPS) - UNLISTED == set(RANDOM)
+    assert {case.op for case in getattr(cases, table)} == set(OPS) == set(RANDOM)
 
 
 def test_the_tables_have_every_variant():
     listed = {(OPS[case.op].plan, case.job().config.variant) for case in KERNELS}
-    assert listed == {(OPS[op].plan, variant) for op in set(OPS) - UNLISTED for variant in OPS[op].variants}
+    assert listed == {(OPS[op].plan, variant) for op in OPS for variant in OPS[op].variants}
 
 
 @pytest.mark.parametrize(("case", "variant"), VARIANTS)
 def test_every_variant_in_every_dtype(case, variant):
-    for dtype in OPS[case.op].dtypes:
+    for dtype in case.dtypes:
         try:
-            job = case.job(dtype=dtype.name, variant=variant)
+            job = case.job(dtype=dtype, variant=variant)
         except UnsupportedError as refusal:
-            assert re.match(LACKS, str(refusal)) and case.job(dtype=dtype.name).config.variant != variant
+            assert re.match(LACKS, str(refusal)) and case.job(dtype=dtype).config.variant != variant
         else:
             assert job.config.variant == variant
             check(job)
@@ -69,7 +69,8 @@ def test_the_default_and_every_tuning_candidate(case):
 @pytest.mark.parametrize("case", [case for case in KERNELS if hasattr(case.job().config, "index_bits")], ids=str)
 def test_indices_of_64_bits(case):
     default = case.job()
-    check(Job.of(default.problem, default.target, replace(default.config, index_bits=64)))
+    with pytest.raises(UnsupportedError, match="32-bit") if default.config.variant == "wgmma" else nullcontext():
+        check(Job.of(default.problem, default.target, replace(default.config, index_bits=64)))
 
 
 def rearranged(rng, buffer):
