@@ -15,7 +15,8 @@ SWIZZLES = (0, 32, 64, 128)  # in the order of the driver's enumeration
 
 @dataclass(frozen=True)
 class TensorMap:
-    """The argument for a by-value CUtensorMap in tiled mode. Elements outside `shape` load as zero and are not stored.
+    """The argument for a by-value CUtensorMap in tiled mode. Elements outside `shape` load as zero.
+    They are not stored either, except that a row is always written up to a multiple of 16 bytes.
 
     Axes are outermost first, the reverse of a PTX instruction's coordinates. The origin is the buffer's element 0.
     """

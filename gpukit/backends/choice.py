@@ -60,7 +60,9 @@ def choose_backend(name: str, options: "Options | None" = None) -> Backend:
         return Cuda()
     if name == "auto":
         return _simulator(options)
-    raise MissingError(f"the cuda backend needs an NVIDIA GPU and its driver, and {probe.problem}; use --backend sim")
+    raise MissingError(
+        f"the cuda backend needs an NVIDIA GPU and its driver, and {probe.problem}; the sim backend needs neither"
+    )
 
 
 def _simulator(options: "Options | None") -> Backend:

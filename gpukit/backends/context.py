@@ -22,7 +22,7 @@ def import_pycuda() -> Any:
         return importlib.import_module("pycuda.driver")
     except ImportError as error:
         state = "is not installed" if error.name in ("pycuda", "pycuda.driver") else f"does not load ({error})"
-        raise MissingError(f"there is a GPU, but pycuda {state}; {_INSTALL}, or use --backend sim") from error
+        raise MissingError(f"there is a GPU, but pycuda {state}; {_INSTALL}, or choose the sim backend") from error
 
 
 def _never_collect(handle: Any) -> Any:

@@ -65,7 +65,7 @@ class Verifier:
             return self.problem.reference(inputs, index)
 
     def verdict(self, progress: Progress = no_progress) -> Verdict:
-        grid = _Grid(*self.problem.reference_space())
+        grid = _Grid(*self.problem.reference_space(), self.problem.reference_in_squares)
         numbers = _sample(grid.count, max(self.budget // grid.piece_cost, 2))
         findings = [finding for name, before in self._before.items() for finding in before.strays(name)]
         for done, number in enumerate(numbers, 1):
@@ -128,13 +128,16 @@ class _Before:
 
 
 class _Grid:
-    """A space cut into pieces of about `PIECE_COST`, whole along its last axes."""
+    """A space cut into pieces of about `PIECE_COST`, whole along its last axes, or else square in the last two."""
 
-    def __init__(self, shape: Sequence[int], cost: int) -> None:
+    def __init__(self, shape: Sequence[int], cost: int, square: bool = False) -> None:
         self.shape, self.steps = shape, list[int]()
         self.piece_cost = max(cost, 1)
         for extent in reversed(shape):
-            self.steps.insert(0, max(1, min(extent, PIECE_COST // self.piece_cost)))
+            room = PIECE_COST // self.piece_cost
+            if square and len(shape) > 1 and not self.steps:
+                room = max(math.isqrt(room), room // max(shape[-2], 1))
+            self.steps.insert(0, max(1, min(extent, room)))
             self.piece_cost *= self.steps[0]
         self.counts = [ceil_div(extent, step) for extent, step in zip(shape, self.steps, strict=True)]
         self.count = math.prod(self.counts)

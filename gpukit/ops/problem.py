@@ -51,6 +51,8 @@ class Problem(ABC, Generic[ConfigT]):
     inputs: ClassVar[tuple[str, ...]]  # those that have the problem's dtype
     side_inputs: ClassVar[tuple[str, ...]] = ()  # optional, with types of their own
 
+    reference_in_squares: ClassVar[bool] = False  # for an op whose rows and columns each share an operand
+
     dtype: DType
 
     def __post_init__(self) -> None:

@@ -86,13 +86,14 @@ def test_a_load_is_dense_then_swizzled_with_zeros_outside(shape, dtype, box, cor
 
 
 @BOXES
-def test_a_store_writes_only_inside_the_tensor(shape, dtype, box, corner, swizzle):
+def test_a_store_writes_only_inside_the_tensor_with_its_rows_rounded_up_to_16_bytes(shape, dtype, box, corner, swizzle):
     (whole, x), data = tensor(shape, dtype), np.random.default_rng(1).integers(0, 255, box).astype(dtype)
-    (field, part), expected = window(x, box, corner), whole.copy()
+    written = -(-shape[-1] * x.itemsize // 16) * 16 // x.itemsize
+    (field, part), expected = window(whole[..., :written], box, corner), whole.copy()
     part[...] = data
-    expected[..., : shape[-1]] = field[tuple(slice(side, -side) for side in box)]
+    expected[..., :written] = field[tuple(slice(side, -side) for side in box)]
     body = f"{START} ld.global.v4.u32 {FOUR}, [own_y]; st.shared.v4.u32 [r2], {FOUR}; {PROXY} bar.sync 0;"
-    buffers, maps = {"x": x, "y": swizzled(data, swizzle)}, map_of(x, box, swizzle)
+    buffers, maps = {"x": whole, "y": swizzled(data, swizzle)}, map_of(x, box, swizzle)
     run_clean(f"{body} {store(corner)} {COMMIT} {READ}", buffers, block=data.nbytes // 16, maps=maps)
     np.testing.assert_array_equal(whole, expected)
 

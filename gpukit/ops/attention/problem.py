@@ -221,4 +221,4 @@ class Attention(Problem[AttentionConfig]):
                 lengths = self.kv_len and tuple(length * seq_kv // self._seq_kv for length in self.kv_len)
                 window = self.window and max(1, self.window * seq_kv // self._seq_kv)
                 yield replace(self, seq=seq, seq_kv=seq_kv, kv_len=lengths, window=window)
-        yield from self._with_each_halved("seq") if self.seq_kv else ()
+        yield from replace(self, seq_kv=self._seq_kv)._with_each_halved("seq")

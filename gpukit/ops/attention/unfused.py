@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gpukit.dtypes import F16, DType
+from gpukit.errors import UnsupportedError
 from gpukit.layouts import Layout, Layouts
 from gpukit.ops.attention.blanking import hide_scores, zero_unused_values
 from gpukit.ops.attention.task import Task
@@ -33,7 +34,7 @@ _F16_GAIN = 2.0**14  # on the probabilities, which in a long row would be subnor
 
 @dataclass(frozen=True)
 class Steps:
-    """The Config of each kernel, for the first chunk. The others differ in size and alignment, and get their own."""
+    """The Config of each kernel, for the first chunk and every other that it suits."""
 
     chunk_scores: int
     transpose: CopyConfig
@@ -166,4 +167,9 @@ def plan_unfused(task: Task, steps: Steps) -> Plan:
         plan += kept.allocated() + copy + zero_unused_values(task, kept.at.buffer, kept.layout)
     first, *others = _chunks(task, steps.chunk_scores)
     plan += first.plan(steps.scores, steps.softmax, steps.output)
-    return sum((chunk.plan(*chunk.configure()) for chunk in others), plan)
+    for chunk in others:
+        try:
+            plan += chunk.plan(steps.scores, steps.softmax, steps.output)
+        except UnsupportedError:  # it is smaller, or starts at an address that those kernels cannot take
+            plan += chunk.plan(*chunk.configure())
+    return plan

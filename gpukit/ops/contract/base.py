@@ -37,6 +37,7 @@ def _common(*dtypes: DType) -> DType:
 @dataclass(frozen=True)
 class Contracting(Problem[ContractConfig]):
     variants = VARIANTS
+    reference_in_squares = True
     dtypes = (*FLOATS, I32, I16, I8, U8, BOOL)
 
     dtype: DType = option(F32, DTYPE, "f16, bf16, f32, f64, i32, i16, i8, u8 or bool.")

@@ -86,7 +86,10 @@ class _Tensor:
             batch.fault("misaligned", message, "copy", crooked)
         if stores and len(negative := threads.index[(corners < 0).any(axis=1)]):
             batch.fault("out-of-bounds", "a tensor store cannot start at a negative coordinate", "write", negative)
-        return Box(*extent.tiling.chunks(corners), extent.tiling.element)
+        addresses, kept = extent.tiling.chunks(corners)
+        if stores:  # the hardware writes a row's last chunk whole
+            kept = (kept > 0) * np.uint8(VECTOR_BYTES)
+        return Box(addresses, kept, extent.tiling.element)
 
 
 def _tiles(
