@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from gpukit.backends import driver
 from gpukit.backends.base import Backend
-from gpukit.backends.context import import_pycuda
+from gpukit.backends.context import SIMULATOR_HINT, import_pycuda
 from gpukit.backends.cuda import Cuda
 from gpukit.errors import GpukitError, MissingError, unknown
 from gpukit.targets import DEFAULT_TARGET, Target, target_for_device, target_named
@@ -61,7 +61,7 @@ def choose_backend(name: str, options: "Options | None" = None) -> Backend:
     if name == "auto":
         return _simulator(options)
     raise MissingError(
-        f"the cuda backend needs an NVIDIA GPU and its driver, and {probe.problem}; the sim backend needs neither"
+        f"the cuda backend needs an NVIDIA GPU and its driver, and {probe.problem}; use {SIMULATOR_HINT}"
     )
 
 

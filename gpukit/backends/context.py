@@ -13,6 +13,7 @@ from gpukit.backends import driver
 from gpukit.dtypes import Array
 from gpukit.errors import MissingError, TooLargeError
 
+SIMULATOR_HINT = '--backend sim (in Python, backend="sim")'
 _INSTALL = 'run pip install ".[cuda]" in a gpukit checkout (with no CUDA toolkit, see docs/gpu.md)'
 
 
@@ -22,7 +23,7 @@ def import_pycuda() -> Any:
         return importlib.import_module("pycuda.driver")
     except ImportError as error:
         state = "is not installed" if error.name in ("pycuda", "pycuda.driver") else f"does not load ({error})"
-        raise MissingError(f"there is a GPU, but pycuda {state}; {_INSTALL}, or choose the sim backend") from error
+        raise MissingError(f"there is a GPU, but pycuda {state}; {_INSTALL}, or use {SIMULATOR_HINT}") from error
 
 
 def _never_collect(handle: Any) -> Any:

@@ -14,7 +14,7 @@ def assert_no_gpu(reason):
     assert probe.device is None
     assert reason in probe.problem
     assert choose_backend("auto", Options(count=True)).options == Options(count=True)
-    with pytest.raises(MissingError, match=rf"needs an NVIDIA GPU.*{reason}.*sim backend"):
+    with pytest.raises(MissingError, match=rf"needs an NVIDIA GPU.*{reason}.*--backend sim"):
         choose_backend("cuda")
 
 
@@ -55,7 +55,7 @@ def test_a_gpu_without_pycuda_stops_with_the_fix(module, state):
     sys.modules[module] = None
     assert state in probe_gpu().problem
     for name in ("auto", "cuda"):
-        with pytest.raises(MissingError, match=rf'pycuda {state}.*pip install "\.\[cuda\]".*sim backend'):
+        with pytest.raises(MissingError, match=rf'pycuda {state}.*pip install "\.\[cuda\]".*--backend sim'):
             choose_backend(name)
 
 

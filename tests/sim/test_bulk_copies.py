@@ -255,11 +255,12 @@ def test_a_maps_parameter_must_be_aligned():
 
 
 def test_counters_see_only_what_is_inside_the_tensor():
-    x = tensor((10, 35), "u2")[1]
+    whole, x = tensor((10, 35), "u2")
     body = f"{expect(1024)} {load((4, 0))} {PASS} {store((9, 8))} {COMMIT} {READ}"
-    counts = launch(body, x, count=True).simulation.counters.by_buffer
+    counts = launch(body, whole, maps=map_of(x, (8, 64)), count=True).simulation.counters.by_buffer
     assert counts["x", "load"] == {"requests": 1, "bytes": 6 * 70, "bytes_by_16": 6 * 70, "sectors": 6 * 3}
-    assert counts["x", "store"] == {"requests": 1, "bytes": 54, "bytes_by_16": 54, "sectors": 3}
+    assert counts["x", "store"] == {"requests": 1, "bytes": 64, "bytes_by_16": 64, "sectors": 3}
+    assert launch(body, x).kinds == ["out-of-bounds"]  # with no padding after the last row for its last chunk
 
 
 @pytest.mark.parametrize(("pitch", "conflicts"), [(16, 0), (128, 28)])
