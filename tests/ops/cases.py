@@ -156,9 +156,6 @@ ODD = [
 
 # Where a count falls short of the standard, what it reaches. Rows of 3 small elements leave a lane in 4 idle.
 MISSES = {
-    "transpose-dtype=u8-rows=16383-cols=3": {"bytes_in_flight": 30 * 1024},
-    "permute-dtype=u8-shape=(255,255,3)": {"bytes_in_flight": 24 * 1024},
-    "permute-dtype=u8-shape=(33,17,781)": {"bytes_in_flight": 30 * 1024},  # a warp holds one whole row
     "ger-dtype=f16-m=16383-n=3": {"bytes_in_flight": 17 * 1024},
     "softmax-dtype=f16-rows=16383-cols=3": {"bytes_in_flight": 17 * 1024},
 }

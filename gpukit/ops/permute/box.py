@@ -17,11 +17,12 @@ from gpukit.ops.permute.walk import Walk
 from gpukit.ptx.builder import Built, Kernel
 from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Condition, Value, all_of
-from gpukit.sizes import ceil_div, next_power_of_two
-from gpukit.targets import BANK_BYTES, BANKS
+from gpukit.sizes import ceil_div, next_power_of_two, round_up
+from gpukit.targets import BANK_BYTES, BANKS, WARP
 from gpukit.tiles.indexing import Place, scaled
 from gpukit.tiles.swizzle import lanes_per_phase
 
+_FEW_CHANNELS = 4
 _NARROW = 64  # a box takes the exact extent of an axis up to this long, and else a power of two
 
 
@@ -110,7 +111,7 @@ class _Side:
             at, rest = (rest % threads[axis]).to(I32), rest // threads[axis]
             start, tile = start + scaled(at, self.strides[axis]), tile + at * self.tile_strides[axis]
             room[axis] = (box[axis] if whole else place.valid(axis)) - at
-        active = k.thread < math.prod(threads.values()) if math.prod(threads.values()) < THREADS else None
+        active = k.thread < math.prod(threads.values()) if math.prod(threads.values()) < k.threads else None
         places = [(start, tile, active)]
         for axis in sorted(room, key=lambda axis: (threads[axis] < box[axis], -self.order.index(axis))):
             count, earlier, places = threads[axis], places, []
@@ -126,8 +127,11 @@ class _Side:
 def packed(spec: CopySpec) -> Built:
     box, y_order = spec.tiling.tile, range(len(spec.x_order) - 1, -1, -1)
     loads = math.prod(ceil_div(box[axis], count) for axis, count in _thread_box(box, spec.x_order).items())
-    registers = loads * ceil_div(spec.element_bytes, 4) + 8 * sum(extent > 1 for extent in box)
-    k, x, y, axes = spec.begin(THREADS, f"through a box of {' x '.join(map(str, box))}", registers=max(registers, 40))
+    sides = [extent for extent in box if extent > 1]
+    walked = 1 if len(sides) == 2 and min(sides) <= _FEW_CHANNELS else len(sides)  # each takes addresses and guards
+    registers = loads * ceil_div(spec.element_bytes, 4) + 8 * walked
+    threads = round_up(max(math.prod(_thread_box(box, order).values()) for order in (spec.x_order, y_order)), WARP)
+    k, x, y, axes = spec.begin(threads, f"through a box of {' x '.join(map(str, box))}", registers=max(registers, 40))
     strides = _padded_strides(box, (spec.x_order, y_order), spec.element_bytes)
     tile = k.shared("tile", spec.dtype, max(stride * extent for stride, extent in zip(strides, box, strict=True)))
     place = axes.locate(k.block)

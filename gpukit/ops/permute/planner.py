@@ -107,6 +107,10 @@ def _naive(walk: Walk) -> CopyConfig:
 def _copy(walk: Walk, scale: float = 1) -> CopyConfig:
     per_thread = int(scale * _COPIES_PER_THREAD[walk.element_bytes])
     run = min(next_power_of_two(walk.axes[-1].extent), WARP * per_thread)
+    if (
+        walk.element_bytes == 1 and 5 * walk.axes[-1].extent < 4 * run
+    ):  # its empty part would leave too little in flight
+        per_thread *= 2
     return CopyConfig("copy", (1,) * walk.last + (run,), runs=min(per_thread // ceil_div(run, WARP), 8))
 
 
