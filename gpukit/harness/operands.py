@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpukit.dtypes import Array, DType
+from gpukit.dtypes import U8, Array, DType
 from gpukit.errors import InputError
 from gpukit.harness.memory import GUARD_BYTES, allocate
 from gpukit.layouts import Layout, address_of
@@ -52,8 +52,7 @@ def given_buffers(problem: AnyProblem, given: Arrays, labels: Mapping[str, str] 
         buffers = {name: _buffer(problem.view(name, array), operands.get(name)) for name, array in given.items()}
         for name, buffer in buffers.items():
             if buffer.writable:
-                merged = name != "c" and "c" in buffers and _is_same(buffer.array, buffers["c"].array)
-                check_apart(name, {other: own for other, own in buffers.items() if other != "c" or not merged})
+                check_writable(name, buffers)
     except InputError as error:
         subject, _, rest = str(error).partition(" ")
         raise InputError(f"{labels.get(subject, subject)} {rest}") from None
@@ -65,16 +64,24 @@ def _buffer(array: Array, operand: Operand | None, guard: int = 0) -> Buffer:
     return Buffer(array, role != "input", role != "output", guard)
 
 
-def _is_same(one: Array, other: Array) -> bool:
+def check_writable(name: str, buffers: Mapping[str, Buffer]) -> None:
     """An element of c is read only by the thread that then writes it, so a result may take exactly its place."""
-    return address_of(one) == address_of(other) and Layout.of(one) == Layout.of(other)
+    merged = name != "c" and "c" in buffers and _elements(buffers[name].array) == _elements(buffers["c"].array)
+    check_apart(name, {other: own for other, own in buffers.items() if other != "c" or not merged})
+
+
+def _elements(array: Array) -> tuple[object, ...]:
+    """The stride of an axis of 1 is arbitrary, and libraries differ in what they give it."""
+    steps = [stride for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1]
+    return address_of(array), array.dtype, array.shape, steps
 
 
 def check_apart(name: str, buffers: Mapping[str, Buffer]) -> None:
     output = buffers[name].array
     if not output.flags.writeable:
         raise InputError(f"{name} is read-only")
-    if Layout.of(output).may_repeat:
+    in_bytes = Layout(U8, (*output.shape, output.itemsize), (*output.strides, 1))  # it need not be aligned
+    if in_bytes.may_repeat:
         raise InputError(f"{name} is written, so its elements must not overlap one another")
     for other, buffer in buffers.items():
         try:

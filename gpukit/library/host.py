@@ -11,13 +11,15 @@ from gpukit.backends.base import Backend, Buffers
 from gpukit.backends.choice import backend_named, choose_backend
 from gpukit.backends.cuda import Cuda
 from gpukit.backends.driver import DeviceInfo
+from gpukit.dtypes import Array
 from gpukit.errors import DeviceError, InputError, SimulatorWarning
 from gpukit.findings import Finding
 from gpukit.harness.memory import allocate, check_room, host_room
+from gpukit.harness.operands import check_writable
 from gpukit.harness.running import OWN_KERNELS
-from gpukit.layouts import Layout
+from gpukit.layouts import Layout, address_of
 from gpukit.library.kinds import kind_of
-from gpukit.library.work import Task, Work
+from gpukit.library.work import OpWork, Task, Work
 from gpukit.plan import Buffer, Plan
 
 _QUICK = replace(OWN_KERNELS, sanitize=False)
@@ -46,7 +48,13 @@ def check_finished(finished: bool, findings: Sequence[Finding]) -> None:
 def call(work: Work, given: Mapping[str, Any], backend_name: str) -> list[Any]:
     global _has_warned
     backend = choose_backend(backend_name, _QUICK)
-    task, buffers = prepare(work, given, backend.device if isinstance(backend, Cuda) else None)
+    copies = {name: _plain(array) for name, array in given.items() if isinstance(work, OpWork) and _is_odd(array)}
+    task, buffers = prepare(work, {**given, **copies}, backend.device if isinstance(backend, Cuda) else None)
+    written = [name for name in given if buffers[task.names[name]].writable]
+    if copies:  # they would hide what the caller's own arrays share
+        own = {name: Buffer(kind_of(array).on_host(name, array)) for name, array in given.items()}
+        for name in written:
+            check_writable(name, own)
     check_room(sum(layout.span_bytes for layout in task.fresh.values()), host_room(), "this machine's memory")
     if backend.name == "sim" and backend_named(backend_name) == "auto" and not _has_warned:
         message = 'there is no GPU, so gpukit runs on its simulator, which is slow; backend="sim" asks for it quietly'
@@ -54,8 +62,21 @@ def call(work: Work, given: Mapping[str, Any], backend_name: str) -> list[Any]:
         _has_warned = True
     fresh = {name: np.empty(layout.shape, layout.dtype.numpy) for name, layout in task.fresh.items()}
     _run(backend, task.plan, {**buffers, **{name: Buffer(array, defined=False) for name, array in fresh.items()}})
+    for name in copies.keys() & written:
+        given[name][...] = copies[name]
     kind, theirs = kind_of(next(iter(given.values()), None)), {task.names[name]: given[name] for name in given}
     return [theirs[name] if name in theirs else kind.from_host(fresh[name]) for name in task.results]
+
+
+def _is_odd(array: Any) -> bool:
+    """Byte-swapped or packed, as arrays from files and from records often are. A GPU can load neither."""
+    if not isinstance(array, np.ndarray) or not array.itemsize:
+        return False
+    return not array.dtype.isnative or any(step % array.itemsize for step in (address_of(array), *array.strides))
+
+
+def _plain(array: Array) -> Array:
+    return array.astype(array.dtype.newbyteorder("="))
 
 
 def _run(backend: Backend, plan: Plan, buffers: Buffers) -> None:

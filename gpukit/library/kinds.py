@@ -167,7 +167,10 @@ class Torch(_OnRuntime):
             raise InputError(f"{name} is on {array.device}, and this call works in host memory")
         self._check(name, array)
         dtype, tensor = self.elements(array.dtype, ())[0], array.detach()
-        bits: Array = (tensor.view(self._torch.int16) if dtype is BF16 else tensor).numpy()
+        try:
+            bits: Array = (tensor.view(self._torch.int16) if dtype is BF16 else tensor).numpy()
+        except RuntimeError as error:
+            raise InputError(f"{name} has no memory of its own that a kernel could use") from error
         return bits.view(dtype.numpy)
 
     def from_host(self, array: Array) -> Any:

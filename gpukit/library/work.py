@@ -21,6 +21,7 @@ from gpukit.plan import Buffer, Plan
 from gpukit.ptx.builder import Built
 
 OUT = "out"
+_NEEDED = ("alpha", "axes", "spec")  # None would stand for the command line's example
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class OpWork(NamedTuple):
         if absent := [name for name in op.inputs if name not in arrays]:
             raise InputError(f"{absent[0]} must be an array, not None")
         options = {name: _spelled(name, value) for name, value in self.options}
+        if unset := [name for name, value in options.items() if value is None and name in _NEEDED]:
+            raise InputError(f"{unset[0]} must have a value, not None")
         problem = op.create(options, {name: array for name, array in arrays.items() if name != OUT})
         results = tuple(name for name, operand in problem.operands().items() if operand.role != "input")
         names = {name: results[0] if name == OUT else name for name in arrays}
@@ -112,11 +115,15 @@ def as_option(value: Any) -> str:
     """A list, dict or array as a Problem reads it, which can also be hashed."""
     if hasattr(value, "items"):
         return ",".join([f"{axis}={extent}" for axis, extent in value.items()])
-    return ",".join(map(str, value if isinstance(value, list) else np.ravel(value)))
+    return ",".join(map(str, value if isinstance(value, list) else np.ravel(value).tolist()))
 
 
 def _spelled(name: str, value: Any) -> Any:
     """A type may be given as NumPy, CuPy or PyTorch spell it."""
     if name != "out_dtype" or value is None:
+        if isinstance(value, np.generic):  # it prints only the digits that its own type needs
+            return value.item()
         return tuple(value) if isinstance(value, range) else value
+    if value is float or value is int:  # as NumPy reads them; the name "float" is C's
+        return np.dtype(value).name
     return value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, Literal, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from gpukit.dtypes import DTYPES, Array, DType, dtype_of
+from gpukit.dtypes import DTYPES, I32, Array, DType, dtype_of
 from gpukit.errors import InputError, UnsupportedError, unknown
 from gpukit.layouts import Layout, Layouts
 from gpukit.ops.options import Option
@@ -56,8 +56,14 @@ class Problem(ABC, Generic[ConfigT]):
     dtype: DType
 
     def __post_init__(self) -> None:
-        if self.dtype not in self.dtypes:
-            raise UnsupportedError(f"{self.op} takes {', '.join(map(str, self.dtypes))}, not {self.dtype}")
+        self._check_dtype(self.dtype)
+
+    def _check_dtype(self, dtype: DType) -> None:
+        """NumPy makes i64 unless told otherwise, so the refusal names the way out."""
+        if dtype not in self.dtypes:
+            nearest = "int32 or float64" if I32 in self.dtypes else "float32"
+            hint = f"; convert the array to {nearest} first" if dtype.is_integer else ""
+            raise UnsupportedError(f"{self.op} takes {', '.join(map(str, self.dtypes))}, not {dtype}{hint}")
 
     @classmethod
     def options(cls) -> dict[str, Option]:
@@ -105,9 +111,11 @@ class Problem(ABC, Generic[ConfigT]):
 
     def view(self, name: str, array: Array) -> Array:
         """The part of a user's array that is this operand. Refuses one that does not fit."""
-        layout = self.operands()[name].layout
-        if dtype_of(array) is not layout.dtype:
-            raise InputError(f"{name} is {dtype_of(array)}, and {self.op} needs {layout.dtype} here")
+        operand = self.operands()[name]
+        if dtype_of(array) is not (layout := operand.layout).dtype:
+            is_chosen = operand.role == "output" and "out_dtype" in self.options()
+            hint = "; out_dtype chooses the result's type" if is_chosen else ""
+            raise InputError(f"{name} is {dtype_of(array)}, and {self.op} needs {layout.dtype} here{hint}")
         if array.shape != layout.shape:
             raise InputError(f"{name} has shape {list(array.shape)}, and {self.op} needs {list(layout.shape)} here")
         return array
@@ -121,7 +129,7 @@ class Problem(ABC, Generic[ConfigT]):
 
     @abstractmethod
     def configure(self, layouts: Layouts, target: Target, variant: str | None) -> ConfigT:
-        """The default Config, of `variant` or else of the fastest one that the operands allow."""
+        """The default Config, of `variant` or else of the one expected to be fastest on these operands."""
 
     def candidates(self, layouts: Layouts, target: Target) -> Iterable[ConfigT]:
         """What tuning tries besides the default. `plan` refuses any that the operands or the target rule out."""

@@ -14,7 +14,21 @@ from tests.library.cases import CASES, REFUSALS, numbers
 from tests.standin.driver import the_driver
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpukit.SimulatorWarning")
-LAYOUTS = {"dense": np.copy, "fortran": np.asfortranarray, "reversed": lambda array: np.flip(np.flip(array).copy())}
+
+
+def packed(array):
+    """A big-endian field of a record, at an odd address."""
+    field = np.zeros(array.shape, [("tag", "u1"), ("value", array.dtype.newbyteorder(">"))])["value"]
+    field[...] = array
+    return field
+
+
+LAYOUTS = {
+    "dense": np.copy,
+    "fortran": np.asfortranarray,
+    "reversed": lambda array: np.flip(np.flip(array).copy()),
+    "packed": packed,
+}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -35,7 +49,13 @@ def test_refusals(cause):
     [
         (lambda x: gpukit.ger(1, [1.0], [1.0], [[1.0]]), "a is written, so it must be an array, not list"),
         (lambda x: gpukit.transpose([[1], [1, 2]]), "x cannot be read as an array"),
-        (lambda x: gpukit.transpose(x.astype(">f4")), "not supported"),
+        (lambda x: gpukit.transpose(x.astype(">c16")), "not supported"),
+        (lambda x: gpukit.transpose(odd := packed(x), out=odd), "out is written, and overlaps x"),
+        (lambda x: gpukit.transpose(x, out=np.broadcast_to(packed(x), x.shape)), "out is read-only"),
+        (lambda x: gpukit.softmax(x.astype("f2"), out=x), "out_dtype chooses"),
+        (lambda x: gpukit.ger(None, x[0], x[1], x.copy()), "alpha must have a value"),
+        (lambda x: gpukit.permute(x, None), "axes must have a value"),
+        (lambda x: gpukit.contract(None, x, x), "spec must have a value"),
         (lambda x: gpukit.softmax(np.ma.masked_less(x, 0)), "x is a masked array"),
         (lambda x: gpukit.transpose(x, backend="metal"), "unknown backend"),
         (lambda x: gpukit.softmax(x, out=np.broadcast_to(x.copy(), x.shape)), "out is read-only"),
@@ -51,6 +71,32 @@ def test_refusals_on_the_host(call, cause):
 @pytest.mark.parametrize("spelling", ["bf16", "bfloat16", ml_dtypes.bfloat16, np.dtype(ml_dtypes.bfloat16)])
 def test_a_dtype_in_any_spelling(spelling):
     assert gpukit.softmax(numbers(4), out_dtype=spelling).dtype == ml_dtypes.bfloat16
+
+
+def test_pythons_float_is_what_numpy_takes_it_for():
+    assert gpukit.softmax(numbers(4), out_dtype=float).dtype == np.float64
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+def test_a_numpy_scalar_keeps_its_exact_value(dtype):
+    for alpha in (dtype(0.1), np.array(0.1, dtype)):
+        assert gpukit.ger(alpha, [1.0], [1.0], np.zeros((1, 1))).item() == float(alpha)
+
+
+def test_default_integers_are_refused_with_the_way_out():
+    whole, real = np.ones((1, 1, 1, 1), int), numbers(1, 1, 1, 1)
+    for call in (gpukit.matmul, gpukit.conv2d, lambda a, b: gpukit.contract("...k,...k", a, b)):
+        for pair in ((whole, real), (real, whole)):
+            with pytest.raises(gpukit.UnsupportedError, match="not i64; convert the array to int32 or float64"):
+                call(*pair)
+    with pytest.raises(gpukit.UnsupportedError, match="convert the array to float32"):
+        gpukit.softmax(whole)
+
+
+def test_out_is_exactly_c_whatever_stride_an_axis_of_one_has():
+    a, b, row = numbers(1, 3), numbers(3, 4), np.ones(4, np.float32)
+    gpukit.matmul(a, b, beta=1, c=row[None], out=row.reshape(1, 4))
+    np.testing.assert_allclose(row, (a @ b)[0] + 1, atol=1e-6)
 
 
 def test_a_result_that_cannot_fit():
@@ -87,6 +133,8 @@ def test_pytorch_cpu_tensors(torch):
     for cause, tensor in {**odd, "not supported": x.to(torch.float8_e5m2)}.items():
         with pytest.raises(gpukit.InputError, match=cause):
             gpukit.transpose(tensor)
+    with pytest.raises(gpukit.InputError, match="x has no memory of its own"):
+        torch.vmap(gpukit.softmax)(x)
 
 
 @pytest.mark.standin(devices=0)

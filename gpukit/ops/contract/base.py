@@ -48,11 +48,9 @@ class Contracting(Problem[ContractConfig]):
     def __post_init__(self) -> None:
         super().__post_init__()
         semiring, (_, second, out) = self._semiring, self._types
-        if second not in self.dtypes:
-            raise UnsupportedError(f"{self.op} takes {', '.join(map(str, self.dtypes))}, not {second}")
-        results = (
-            self.dtypes if semiring.is_logical else FLOATS if _common(*self._types[:2]).is_float else (*FLOATS, I32)
-        )
+        self._check_dtype(second)
+        numbers = FLOATS if _common(*self._types[:2]).is_float else (*FLOATS, I32)
+        results = self.dtypes if semiring.is_logical else numbers
         if out not in results or (semiring.integer_zero is None and not out.is_float):
             hint = "a float type" if semiring.integer_zero is None else ", ".join(map(str, results))
             raise UnsupportedError(f"this {semiring.name} result cannot be {out}; make out_dtype {hint}")
@@ -113,9 +111,8 @@ class Contracting(Problem[ContractConfig]):
         if name != "c":
             return super().view(name, array)
         shape, working = self.loops().output_shape, self.contraction().working
-        if dtype_of(array) not in self.dtypes or (
-            dtype_of(array).is_float and working is I32 and not self._semiring.is_logical
-        ):
+        would_truncate = dtype_of(array).is_float and working is I32 and not self._semiring.is_logical
+        if dtype_of(array) not in self.dtypes or would_truncate:
             raise InputError(f"c is {dtype_of(array)}, which cannot be merged into a result of {self._types[2]}")
         check_broadcasts("c", array.shape, shape)
         return array
@@ -139,9 +136,8 @@ class Contracting(Problem[ContractConfig]):
     def reference_space(self) -> tuple[tuple[int, ...], int]:
         loops = self.loops()
         terms = math.prod(loops.extents[axis] for axis in loops.contracted)
-        reuse = min(
-            math.prod(loops.output_shape) * terms // max(math.prod(shape), 1) for shape in loops.shapes.values()
-        )
+        products = math.prod(loops.output_shape) * terms
+        reuse = min(products // max(math.prod(shape), 1) for shape in loops.shapes.values())
         return loops.output_shape, 4 + terms // (max(min(reuse, 32), 1) if self._semiring is SUM_PROD else 1)
 
     def reference(self, inputs: Arrays, index: Index) -> dict[str, Reference]:
