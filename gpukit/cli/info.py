@@ -38,12 +38,12 @@ def info(as_json: bool) -> None:
     if as_json:
         ops = {name: {"variants": op.variants, "dtypes": list(map(str, op.dtypes))} for name, op in OPS.items()}
         return print_json({**fields, "targets": list(TARGETS), "ops": ops})
-    found = (
-        device and f"{device.name}, sm_{device.sm}, {device.memory_bytes / 2**30:.0f} GiB, CUDA {device.driver_version}"
-    )
+    gpu = f"none: {probe.problem}"
+    if device:
+        gpu = f"{device.name}, sm_{device.sm}, {device.memory_bytes / 2**30:.0f} GiB, CUDA {device.driver_version}"
     rows = {
         "gpukit": str(fields["version"]),
-        "GPU": found or f"none: {probe.problem}",
+        "GPU": gpu,
         "backend": "the simulator" if device is None else probe.problem or "CUDA",
         "target": f"{fields['arch']}, of {', '.join(TARGETS)}",
         "pycuda": _installed("pycuda") or "not installed",

@@ -30,9 +30,8 @@ def _entry(result: Result, report: Report) -> dict[str, Any]:
 
 def as_json(report: Report) -> str:
     fields = {name: value for name, value in asdict(report).items() if name != "results"}
-    text = json.dumps(
-        {"schema": SCHEMA, **fields, "results": [_entry(each, report) for each in report.results]}, indent=2
-    )
+    results = [_entry(each, report) for each in report.results]
+    text = json.dumps({"schema": SCHEMA, **fields, "results": results}, indent=2)
     # A line for each of thousands of samples would bury the rest.
     return re.sub(r"\[\n[\s\d.,e+-]*\]", lambda numbers: f"[{' '.join(numbers[0][1:-1].split())}]", text) + "\n"
 

@@ -101,10 +101,8 @@ class _Sweep:
         Node(node.path, node.line, fields).fields(["op", "name", "variant", *self.op.options(), *_TOP_ONLY])
         if nested := [fields[key] for key in _TOP_ONLY if key in fields]:
             raise nested[0].error(f"'{nested[0].key}' belongs at the top level, not in a case")
-        self.node, self.name = (
-            node,
-            " ".join(fields["name"].text().split()) if "name" in fields else f"{self.op.op}-{number}",
-        )
+        self.node = node
+        self.name = " ".join(fields["name"].text().split()) if "name" in fields else f"{self.op.op}-{number}"
         if not self.name.isprintable() or not self.name:
             raise fields["name"].expected("printable text")
         self.values: dict[str, list[Any]] = {}
@@ -127,9 +125,8 @@ class _Sweep:
             if item.is_null and item.content:  # an explicit null asks for the default
                 return None
             with item.located():
-                return self._parse(
-                    key, ",".join(map(Node.text, item.items())) if takes_list and item.is_list else item.text()
-                )
+                text = ",".join(map(Node.text, item.items())) if takes_list and item.is_list else item.text()
+                return self._parse(key, text)
 
         if node.is_list and not node.items():
             raise node.error(f"{key} is an empty list, which would sweep over nothing")

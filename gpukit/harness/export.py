@@ -108,8 +108,7 @@ def _named_apart(plan: Plan) -> Iterator[Launch]:
         entry, seen = launch.entry, versions[launch.entry.name]
         if (number := seen.setdefault(entry.ptx, len(seen) + 1)) > 1:
             name = f"{entry.name}_{number}"
-            ptx = entry.ptx.replace(f".entry {entry.name}(", f".entry {name}(").replace(
-                f"// {entry.name},", f"// {name},"
-            )
+            ptx = entry.ptx.replace(f".entry {entry.name}(", f".entry {name}(")
+            ptx = ptx.replace(f"// {entry.name},", f"// {name},")
             entry = replace(entry, name=name, ptx=ptx)
         yield replace(launch, entry=entry)

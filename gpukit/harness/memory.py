@@ -26,9 +26,8 @@ def check_room(needed: int, room: int, where: str) -> None:
 def allocate(layout: Layout) -> Array:
     """The gaps between elements are poisoned too, as are `GUARD_BYTES` on either side."""
     size = layout.dtype.size
-    strides = [
-        s * size if extent > 1 and layout.count else 0 for extent, s in zip(layout.shape, layout.strides, strict=True)
-    ]
+    axes = zip(layout.shape, layout.strides, strict=True)
+    strides = [stride * size if extent > 1 and layout.count else 0 for extent, stride in axes]
     below = -sum(min(stride * (extent - 1), 0) for extent, stride in zip(layout.shape, strides, strict=True))
     data = np.full(layout.span_bytes + 2 * GUARD_BYTES + VECTOR_BYTES, POISON, np.uint8)
     origin = GUARD_BYTES + below

@@ -23,9 +23,8 @@ def occupancy(target: Target, threads: int, registers: int | None, shared_bytes:
     warps = ceil_div(threads, WARP)
     limits = {"threads": target.sm_threads // WARP // warps, "blocks": target.sm_blocks}
     if registers:
-        limits["registers"] = (
-            _PARTITION_REGISTERS // (WARP * round_up(registers, _REGISTER_UNIT)) * _PARTITIONS // warps
-        )
+        warps_in_partition = _PARTITION_REGISTERS // (WARP * round_up(registers, _REGISTER_UNIT))
+        limits["registers"] = warps_in_partition * _PARTITIONS // warps
     if held := round_up(shared_bytes + target.reserved_shared_bytes, 128 if target.sm >= 80 else 256):
         limits["shared memory"] = target.sm_shared_bytes // held
     limit = min(limits, key=limits.__getitem__)

@@ -100,9 +100,8 @@ def draw(report: Report, path: Path) -> None:
         for row, part in zip(rows, parts, strict=True):
             for panel, axes in zip(row, part.subplots(1, len(row), squeeze=False)[0], strict=True):
                 _draw_panel(axes, panel, report, colours)
-        where = (
-            f"{report.gpu.name}, {report.cache} L2" if report.gpu else f"a model for {report.arch}; nothing was timed"
-        )
+        modelled = f"a model for {report.arch}; nothing was timed"
+        where = f"{report.gpu.name}, {report.cache} L2" if report.gpu else modelled
         figure.suptitle(f"{report.config}: {where}")
         with staged(path.parent) as drafts:
             figure.savefig(drafts / path.name, dpi=120)

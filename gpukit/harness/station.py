@@ -40,10 +40,8 @@ class Station:
     def machine(self) -> Machine:
         device = self.gpu.device
         tflops = device.sms * device.clock_hz * _FLOPS_PER_CYCLE.get(device.sm, 0) / 1e12
-        release = self.gpu.monitor.driver_release()
-        return Machine(
-            device.name, device.driver_version, release, device.bus_bytes_per_s / 1e9 or None, tflops or None
-        )
+        release, gb_per_s = self.gpu.monitor.driver_release(), device.bus_bytes_per_s / 1e9
+        return Machine(device.name, device.driver_version, release, gb_per_s or None, tflops or None)
 
     def _fresh(self, problem: AnyProblem) -> Verifier:
         """The problem's operands, as no kernel has seen them. The last are kept, since every peer needs them."""

@@ -59,10 +59,8 @@ def _flat(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _label(config: dict[str, Any], default: dict[str, Any]) -> str:
     usual = set(_flat(default))
-    changed = [
-        text if name == "variant" else f"{name}={text}" for name, text in _flat(config) if (name, text) not in usual
-    ]
-    return " ".join(changed) or "default"
+    changed = [setting for setting in _flat(config) if setting not in usual]
+    return " ".join(text if name == "variant" else f"{name}={text}" for name, text in changed) or "default"
 
 
 def _screened(default: Job, variant: str | None) -> tuple[list[tuple[Job, Candidate]], list[Candidate]]:
@@ -94,9 +92,8 @@ def _assembled(job: Job, candidate: Candidate) -> Candidate:
     except DeviceError as error:
         return replace(candidate, dropped=f"does not fit: {error}")
     spilled = figures.get("spill_bytes") or figures.get("local_bytes")
-    return replace(
-        candidate, registers=figures.get("registers"), dropped=f"spills: {spilled} bytes" if spilled else None
-    )
+    dropped = f"spills: {spilled} bytes" if spilled else None
+    return replace(candidate, registers=figures.get("registers"), dropped=dropped)
 
 
 def _check(verdict: Verdict) -> None:

@@ -260,9 +260,8 @@ class Kernel:
         for name, size, align, register in sorted(self._shared, key=lambda each: -each[2]):
             if not dynamic:
                 declarations.append(ir.Variable("shared", "b8", name, size, align))
-            addresses.append(
-                ir.Instruction("mov.u32", (register, ir.Displaced(_DYNAMIC_SHARED, offset) if dynamic else name))
-            )
+            address = ir.Displaced(_DYNAMIC_SHARED, offset) if dynamic else name
+            addresses.append(ir.Instruction("mov.u32", (register, address)))
             offset += size
         parameters = tuple(map(_declaration, self._parameters))
         prologue = (ir.Comment("Parameters"), *self.code.prologue, *addresses)
@@ -273,9 +272,8 @@ class Kernel:
         directives["reqnctapercluster"] = (self.cluster if self.cluster > 1 else 0,)
         function = ir.Function(self.name, True, parameters, body, (), {n: v for n, v in directives.items() if v[0]})
         variables = (ir.Variable("shared", "b8", _DYNAMIC_SHARED, None, widest, extern=True),) if dynamic else ()
-        module = ir.Module(
-            self.code.version, self.target.name + self.code.suffix, variables, (function,), self._header(dynamic)
-        )
+        arch = self.target.name + self.code.suffix
+        module = ir.Module(self.code.version, arch, variables, (function,), self._header(dynamic))
         ptx, origins = print_module(module)
         return Built(Entry(self.name, ptx, tuple(self._parameters), origins=origins), self.threads, dynamic)
 

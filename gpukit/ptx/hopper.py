@@ -116,12 +116,8 @@ def wait_for_stores(k: Kernel, pending: int) -> None:
 
 def store_matrices(row: Pointer, tiles: Vector) -> None:
     """The reverse of `load_matrices`."""
-    if (
-        row.space != "shared"
-        or tiles.dtype is not row.dtype
-        or row.dtype.size != 2
-        or len(tiles.words) not in (1, 2, 4)
-    ):
+    is_16_bit = tiles.dtype is row.dtype and row.dtype.size == 2
+    if row.space != "shared" or not is_16_bit or len(tiles.words) not in (1, 2, 4):
         raise BuildError("stmatrix writes 1, 2 or 4 tiles of 16-bit elements to shared memory")
     words = ir.Braces(tuple(word.register for word in tiles.words))
     row.base.code.emit(f"stmatrix.sync.aligned.m8n8.x{len(tiles.words)}.shared.b16", row.address, words)
@@ -148,9 +144,8 @@ def wgmma(a: Described | Vector, b: Described, total: Sequence[Var], keep: Value
         sources.insert(0, ir.Braces(tuple(operand(word, U32) for word in a.words)))
     name, cells = ptx_type(a.dtype), ir.Braces(tuple(cell.register for cell in total))
     flags = operand(keep, BOOL), 1, 1, *(int(not each.is_k_major) for each in shared)
-    total[0].code.emit(
-        f"wgmma.mma_async.sync.aligned.m64n{2 * len(total)}k16.f32.{name}.{name}", cells, *sources, *flags
-    )
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{2 * len(total)}k16.f32.{name}.{name}"
+    total[0].code.emit(opcode, cells, *sources, *flags)
 
 
 def begin_products(k: Kernel) -> None:

@@ -254,9 +254,9 @@ def _binary(symbol: str, left: Value | float, right: Value | float) -> Value:
         if (symbol, right) in (("*", 0), ("%", 1), ("&", 0)):
             return constant(left.code, 0, dtype)
         if is_power_of_two(right) and symbol in ("*", "//", "%"):
-            return (
-                left & right - 1 if symbol == "%" else _binary({"*": "<<", "//": ">>"}[symbol], left, ceil_log2(right))
-            )
+            if symbol == "%":
+                return left & (right - 1)
+            return _binary("<<" if symbol == "*" else ">>", left, ceil_log2(right))
     if symbol in ("//", "%") and dtype.kind == "signed":
         raise BuildError(f"signed '{symbol}' rounds differently in PTX and Python: use a power of two, or .to(U32)")
     if symbol in ("<<", ">>"):

@@ -49,9 +49,8 @@ def _gather_word(sources: Sequence[tuple[Value, int]]) -> Value:
         _permute_bytes(a, b, [i & 2, WORD_BYTES + (j & 2), i | 1, WORD_BYTES + (j | 1)])
         for (a, i), (b, j) in (sources[:2], sources[2:])
     ]
-    return _permute_bytes(
-        low, high, [at // 2 * WORD_BYTES + at % 2 + byte % 2 * 2 for at, (_, byte) in enumerate(sources)]
-    )
+    picks = [at // 2 * WORD_BYTES + at % 2 + byte % 2 * 2 for at, (_, byte) in enumerate(sources)]
+    return _permute_bytes(low, high, picks)
 
 
 @dataclass(frozen=True, eq=False)

@@ -62,10 +62,7 @@ def mma(a: Vector, b: Vector, total: Sequence[Var], overwrite: bool = False) -> 
     if len(total) != 4 or not all(isinstance(cell, Var) and cell.dtype is F32 for cell in total):
         raise BuildError("mma accumulates in place, into four k.var of f32")
     cells, left, right = (ir.Braces(tuple(value.register for value in part)) for part in (total, a.words, b.words))
-    addend, name = (
-        ir.Braces((literal(0, F32),) * 4) if overwrite else cells,
-        "tf32" if a.dtype is F32 else ptx_type(a.dtype),
-    )
-    total[0].code.emit(
-        f"mma.sync.aligned.m16n8k{2 * a.count}.row.col.f32.{name}.{name}.f32", cells, left, right, addend
-    )
+    addend = ir.Braces((literal(0, F32),) * 4) if overwrite else cells
+    name = "tf32" if a.dtype is F32 else ptx_type(a.dtype)
+    opcode = f"mma.sync.aligned.m16n8k{2 * a.count}.row.col.f32.{name}.{name}.f32"
+    total[0].code.emit(opcode, cells, left, right, addend)

@@ -10,6 +10,7 @@ from gpukit.dtypes import I32
 from gpukit.ptx.builder import Kernel
 from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Condition, Value, all_of, select
+from gpukit.targets import WARP
 from gpukit.tiles.indexing import scaled
 from gpukit.tiles.swizzle import SwizzledTile
 
@@ -35,9 +36,8 @@ def _vectors(
     """A member's share of `rows` rows: each vector's place in the tile and in the matrix, whether it
     is in the tile at all, and whether it exists in the matrix."""
     whole = tile.columns // tile.period * tile.period  # as much of a row as goes in runs of 128 bytes
-    for columns in filter(
-        None, (range(0, whole, tile.period), range(whole, tile.columns, math.gcd(tile.columns, tile.period)))
-    ):
+    runs, rest = range(0, whole, tile.period), range(whole, tile.columns, math.gcd(tile.columns, tile.period))
+    for columns in filter(None, (runs, rest)):
         lanes = columns.step
         row, column, step = member // lanes, member % lanes, members // lanes
         source = matrix.start + scaled(row, matrix.stride) + column * tile.width
@@ -71,7 +71,7 @@ def fetch_tile(k: Kernel, tile: SwizzledTile, matrix: Rows, rows: int, valid_row
 
 def write_warp_rows(k: Kernel, tile: SwizzledTile, first: Value, matrix: Rows, rows: int, valid_rows: Value) -> None:
     """A warp copies `rows` rows of the tile, from `first` on, to the top of the matrix."""
-    for place, target, in_tile, exists in _vectors(k.lane, 32, tile, first, matrix, rows, valid_rows):
+    for place, target, in_tile, exists in _vectors(k.lane, WARP, tile, first, matrix, rows, valid_rows):
         target.store(place.load_vector(tile.width, in_tile), all_of(in_tile, exists))
 
 

@@ -70,9 +70,8 @@ class Team:
         if self.size > k.threads:
             partials = k.shared("block_partials", dtype, 2 * k.cluster)
             hopper.cluster_wait(k)  # every block has started, and so has shared memory to write to
-            hopper.in_block(partials + k.rank * 2, k.thread % k.cluster).store(
-                Vector.pack(pair, dtype), k.thread < k.cluster
-            )
+            slot_in_peer = hopper.in_block(partials + k.rank * 2, k.thread % k.cluster)
+            slot_in_peer.store(Vector.pack(pair, dtype), k.thread < k.cluster)
             hopper.cluster_arrive(k)
             hopper.cluster_wait(k)
             pair = _merged(partials, k.lane, k.cluster)

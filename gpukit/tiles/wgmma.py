@@ -26,21 +26,21 @@ Steps = Callable[[int], Described]  # by step of 16 along K
 
 @dataclass(frozen=True)
 class Panels:
-    """A tile of 16-bit elements, stored as panels of 64 columns, one after another."""
+    """A tile of 16-bit elements, stored as panels of 64 columns, one after another. Further stages follow it."""
 
     start: Pointer
     rows: int
     columns: int
 
     @classmethod
-    def allocate(cls, k: Kernel, name: str, dtype: DType, rows: int, columns: int, copies: int = 1) -> "Panels":
-        return cls(k.shared(name, dtype, copies * rows * columns, align=_PATTERN_BYTES), rows, columns)
+    def allocate(cls, k: Kernel, name: str, dtype: DType, rows: int, columns: int, stages: int = 1) -> "Panels":
+        return cls(k.shared(name, dtype, stages * rows * columns, align=_PATTERN_BYTES), rows, columns)
 
     @property
     def size(self) -> int:
         return self.rows * self.columns * self.start.dtype.size
 
-    def copy(self, number: Value | int) -> "Panels":
+    def stage(self, number: Value | int) -> "Panels":
         return replace(self, start=self.start + number * (self.rows * self.columns))
 
     def load(
@@ -52,12 +52,12 @@ class Panels:
             target = self.start + first * PANEL + across * self.rows
             tensor.load(target, [*outer, row + first, column + across], landed, blocks)
 
-    def operand(self, is_k_major: bool, copy: Value | int = 0, first: Value | int = 0) -> Steps:
+    def operand(self, is_k_major: bool, stage: Value | int = 0, first: Value | int = 0) -> Steps:
         """From M or N position `first` on, which is a multiple of 64."""
         start, panel_bytes = self.start + first * (PANEL if is_k_major else self.rows), self.rows * SWIZZLE_BYTES
         # Addresses and offsets are in units of 16 bytes. Only the low word moves. The top bits select the swizzle.
         low = ((start.base + start.offset & 0x3FFFF) >> 4) + ((1 if is_k_major else panel_bytes // 16) << 16)
-        low, high = low + copy * (self.size // 16), constant(low.code, 1 << 30 | _PATTERN_BYTES // 16, U32)
+        low, high = low + stage * (self.size // 16), constant(low.code, 1 << 30 | _PATTERN_BYTES // 16, U32)
 
         def at(step: int) -> Described:
             panel, within = divmod(step * MMA_K, PANEL)
@@ -88,7 +88,7 @@ class Outlet:
 
     def __init__(self, k: Kernel, tensor: Tensor, dtype: DType, warps: int, buffers: int) -> None:
         self.k, self.tensor, self.buffers = k, tensor, buffers
-        self._panels = Panels.allocate(k, "outlet", dtype, *self.BOX, copies=warps * buffers)
+        self._panels = Panels.allocate(k, "outlet", dtype, *self.BOX, stages=warps * buffers)
 
     def write(self, warp: Value, rows: Sequence[Sequence[Value]], corner: Sequence[Value]) -> None:
         """What lies outside the tensor is not stored."""
@@ -97,7 +97,7 @@ class Outlet:
         panels = len(rows[0]) * 4 // PANEL
         buffers = self.buffers if panels % self.buffers == 0 else 1  # so that the turns go on from tile to tile
         for panel in range(panels):
-            start = self._panels.copy(warp * self.buffers).copy(panel % buffers).start
+            start = self._panels.stage(warp * self.buffers).stage(panel % buffers).start
             tile = SwizzledTile(start, VECTOR_BYTES // 2, SWIZZLE_BYTES // VECTOR_BYTES)
             vectors = [packed(0, panel * steps + step) for step in range(steps)]
             hopper.wait_for_stores(k, buffers - 1)
@@ -112,8 +112,7 @@ class Outlet:
 
 def panel_map(buffer: str, layout: Layout, rows: int) -> TensorMap:
     """For boxes of one panel. An axis of 1 may have any stride, so it gets one that the driver takes."""
-    outer = [
-        PANEL if extent == 1 else stride for extent, stride in zip(layout.shape, layout.strides[:-1], strict=False)
-    ]
+    outer_axes = zip(layout.shape[:-1], layout.strides[:-1], strict=True)
+    outer = [PANEL if extent == 1 else stride for extent, stride in outer_axes]
     box = (*[1] * (layout.rank - 2), rows, PANEL)
     return TensorMap(buffer, layout.dtype, layout.shape, (*outer, layout.strides[-1]), box, SWIZZLE_BYTES)

@@ -1,1 +1,1 @@
-"""Fused attention on the tensor cores."""
+"""Attention: fused on the tensor cores, or composed of other ops' kernels."""

@@ -36,7 +36,7 @@ class _Stream:
 
     def fetch(self, batch: Value, head: Value, row: Value) -> None:
         stage, landed = self.stages.fill()
-        self.tiles.copy(stage).load(self.tensor, [batch, head, row, row * 0], landed)
+        self.tiles.stage(stage).load(self.tensor, [batch, head, row, row * 0], landed)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from gpukit.dtypes import F32, I32, UNSIGNED
 from gpukit.layouts import Layout
 from gpukit.ops.attention import merge
 from gpukit.ops.attention.hopper import specialised
-from gpukit.ops.attention.kernel import fused
+from gpukit.ops.attention.mma import fused
 from gpukit.ops.attention.task import Task
 from gpukit.ops.attention.tiling import AttentionConfig
 from gpukit.ops.attention.visibility import MaskSpec
@@ -56,9 +56,8 @@ def _spec(task: Task, config: AttentionConfig) -> AttentionSpec:
     q, mask, has_lse = task.layouts["q"], None, "lse" in task.layouts
     if given := task.layouts.get("mask"):
         mask = MaskSpec(UNSIGNED[given.dtype.size], min(given.vector_width(), 8), given.strides[3] == 1)
-    return AttentionSpec(
-        task.target, q.dtype, fixed(q.shape[3]), config.tiles, task.limits, mask, task.kv_len, has_lse, task.scale > 0
-    )
+    dim, is_positive = fixed(q.shape[3]), task.scale > 0
+    return AttentionSpec(task.target, q.dtype, dim, config.tiles, task.limits, mask, task.kv_len, has_lse, is_positive)
 
 
 def _divisors(**values: int) -> dict[str, int]:

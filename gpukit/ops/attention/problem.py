@@ -184,9 +184,8 @@ class Attention(Problem[AttentionConfig]):
         scoring = np.expm1(roundoff * ((self.head_dim * chain + 16) * magnitudes + 64))
         summing = (weights * scoring).sum(axis=-1, keepdims=True) + roundoff * self._seq_kv * max(chain, 1 / 2)
         # Each weight is also rounded to the dtype, in which it may be subnormal.
-        rounding = self.dtype.roundoff * np.maximum(
-            weights, visible * self.dtype.smallest_normal / np.maximum(total, 1)
-        )
+        least_normal_weight = visible * self.dtype.smallest_normal / np.maximum(total, 1)
+        rounding = self.dtype.roundoff * np.maximum(weights, least_normal_weight)
         error = (weights * (scoring + summing) + rounding) @ np.abs(v) * (1 + 4 * self.dtype.roundoff)
         references = {"o": Reference(weights @ v, error)}
         if self.return_lse:

@@ -89,9 +89,8 @@ def _decoding(layouts: Layouts, target: Target) -> AttentionConfig:
     (batch, heads, seq, dim), (_, kv_heads, seq_kv, _) = layouts["q"].shape, layouts["k"].shape
     rows = heads // max(kv_heads, 1) * seq
     warps = min(4, 1 << (max(ceil_div(rows, MMA_M), 1) - 1).bit_length())
-    choices = [
-        Tiles(warps, MMA_M, keys, stages) for keys in (64, 32, 16) for stages in (3, 2) if keys * dim <= 4096 * warps
-    ]
+    steps = [keys for keys in (64, 32, 16) if keys * dim <= 4096 * warps]
+    choices = [Tiles(warps, MMA_M, keys, stages) for keys in steps for stages in (3, 2)]
     tiles = max(choices, key=lambda tiles: min(_resident_blocks(tiles, dim, target) * warps, 4))
     blocks = max(batch * kv_heads * ceil_div(rows, tiles.queries), 1)
     wave = target.gpu.sms * min(_resident_blocks(tiles, dim, target), _RESIDENT_WARPS // warps)
@@ -103,14 +102,14 @@ def _decoding(layouts: Layouts, target: Target) -> AttentionConfig:
 def _specialised(layouts: Layouts, target: Target, causal: bool) -> AttentionConfig:
     (batch, heads, seq, dim), seq_kv = layouts["q"].shape, layouts["k"].shape[2]
 
-    def time(tiles: Tiles) -> float:
-        """Of the busiest SM. More warpgroups hide more of one another's softmax."""
+    def cost(tiles: Tiles) -> float:
+        """A model of the busiest SM's time. More warpgroups hide more of one another's softmax."""
         keys = seq_kv - min(seq, seq_kv) / 2 + (tiles.queries + tiles.keys % 64 * 2) / 2 if causal else seq_kv
         waves = batch * heads * ceil_div(seq, tiles.queries) / target.gpu.sms
         steps = keys / tiles.keys if causal else ceil_div(seq_kv, tiles.keys)
         return (max(waves, 1) if causal else math.ceil(waves)) * (tiles.queries + 32) * (steps + 1) * (tiles.keys + 16)
 
-    tiles = min(_WGMMA[dim], key=time)
+    tiles = min(_WGMMA[dim], key=cost)
     queued = batch * heads * ceil_div(seq, tiles.queries) > target.gpu.sms
     return AttentionConfig("wgmma", tiles, balanced=queued and (causal or "kv_len" in layouts))
 

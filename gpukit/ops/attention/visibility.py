@@ -89,9 +89,8 @@ class MaskRows:
             vectors = [pointer.load_vector(self.width, exists) for pointer, exists in pointers]
 
             def eight_bits() -> Value:
-                return fold(
-                    operator.or_, [vector.nonzero_bits() << at for vector, at in zip(vectors, places, strict=True)]
-                )
+                shifted = [vector.nonzero_bits() << at for vector, at in zip(vectors, places, strict=True)]
+                return fold(operator.or_, shifted)
 
             if sum(len(vector.words) for vector in vectors) * len(self.rows) * keys // WORD > _MOST_HELD_REGISTERS:
                 bits = eight_bits()

@@ -136,9 +136,8 @@ class Work:
         given, own = self.given, []
         for row in self.own_rows:
             head, position = self.query(row)
-            rows = given.rows(
-                "mask", given.input("mask", mask.dtype, "nonzero takes part", mask.width), self.batch, head
-            )
+            pointer = given.input("mask", mask.dtype, "nonzero takes part", mask.width)
+            rows = given.rows("mask", pointer, self.batch, head)
             own.append((rows.below(position).start, select(row < self.rows, given.size("seq_kv"), 0)))
         return MaskRows(self.k, mask.width, 1 if mask.contiguous else given.stride("mask", "column"), own)
 

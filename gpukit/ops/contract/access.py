@@ -33,9 +33,8 @@ class View:
         self.width = 1 if guarded and operand.has_tail else min(operand.width, run or operand.width)
         self.coordinates = {axis: value for place in places for axis, value in place.coordinates.items()}
         # Rows past the end may hold anything, but terms past the end of the depth must vanish.
-        self.limits = [
-            p for p in places if p.room is not None and (p.is_depth or operand.bounded_by & {*p.coordinates})
-        ]
+        bounded = [place for place in places if place.room is not None]
+        self.limits = [place for place in bounded if place.is_depth or operand.bounded_by & {*place.coordinates}]
         self.start = frame.pointer(operand)
         if operand.has_origin:
             self.start += frame.parameter(f"{operand.name}_origin", "the offset at which every axis is 0", I64)

@@ -66,9 +66,8 @@ class Panel:
         checks = []
         for _, (place, steps) in self._wide:
             span = steps.get(place.fastest, 0) + (1 if self.is_k_major else self.width)
-            checks.append(
-                View(self.block.frame, self.operand, [self.block.batch, place]).is_inside({place.fastest: span})
-            )
+            view = View(self.block.frame, self.operand, [self.block.batch, place])
+            checks.append(view.is_inside({place.fastest: span}))
         return all_of(*checks)
 
     def is_copied(self, guarded: bool) -> bool:
@@ -129,9 +128,8 @@ class BlockTile:
         self._memory = k.shared("tiles", U8, max(tile.ring_bytes(stored), staging))
         left = self._memory.cast(stored)
         self.left = Panel(self, spec.left, "rows", self.first_row, tile.rows, left)
-        self.right = Panel(
-            self, spec.right, "columns", self.first_column, tile.columns, left + tile.stages * tile.rows * tile.depth
-        )
+        right = left + tile.stages * tile.rows * tile.depth
+        self.right = Panel(self, spec.right, "columns", self.first_column, tile.columns, right)
 
     def fetch(self, position: Value, stage: Value | int, guarded: bool = True) -> Landing:
         return land_all([panel.fetch(position, stage, guarded) for panel in (self.left, self.right)])
@@ -155,9 +153,8 @@ class BlockTile:
         buffers, start = [], self._memory
         for dtype in self._result_types:
             vector = VECTOR_BYTES // dtype.size
-            buffers.append(
-                SwizzledTile(start.cast(dtype), vector, tile.columns // vector, ceil_div(lanes_in_row * run, vector))
-            )
+            columns_together = ceil_div(lanes_in_row * run, vector)
+            buffers.append(SwizzledTile(start.cast(dtype), vector, tile.columns // vector, columns_together))
             start += 2 * self.row_owners * tile.columns * dtype.size
         y = frame.spec.results[0]
         width = min(1 if y.has_tail else y.width, *(buffer.width for buffer in buffers))

@@ -59,9 +59,8 @@ class Conv2d(Contracting):
 
     def _window(self, dimension: int, position: str, tap: str) -> tuple[Index, int]:
         """x's index along H or W, and the output's extent."""
-        stride, padding, dilation = (
-            fixed(pair[dimension % len(pair)]) for pair in (self.stride, self.padding, self.dilation)
-        )
+        pairs = self.stride, self.padding, self.dilation
+        stride, padding, dilation = (fixed(pair[dimension % len(pair)]) for pair in pairs)
         padded, reach = self.shape[1 + dimension] + 2 * padding, dilation * (self.filter[dimension] - 1) + 1
         if reach > padded:
             raise InputError(f"the filter spans {reach} along {'HW'[dimension]}, and the padded image only {padded}")
@@ -107,7 +106,6 @@ class Conv2d(Contracting):
             options.append({"shape": (n, height, width, halved(channels))})
             options.insert(len(options) - (filters > channels), {"filter": (r, s, halved(filters))})
         elif self.groups % 2 == 0:
-            options.append(
-                {"shape": (n, height, width, channels // 2), "filter": (r, s, filters // 2), "groups": self.groups // 2}
-            )
+            shape = (n, height, width, channels // 2)
+            options.append({"shape": shape, "filter": (r, s, filters // 2), "groups": self.groups // 2})
         return (problem for problem in (replace(self, **changes) for changes in options) if problem != self)

@@ -44,7 +44,7 @@ class _Source:
 
     def fetch(self, corner: _Corner, first: Value, depth: Value, stage: Value, landed: MBarrier) -> None:
         inner = [first, depth] if self.is_k_major else [depth, first]
-        self.tiles.copy(stage).load(self.tensor, [*corner.outer_of(self.operand), *inner], landed, *self._sharing)
+        self.tiles.stage(stage).load(self.tensor, [*corner.outer_of(self.operand), *inner], landed, *self._sharing)
 
 
 @contextmanager

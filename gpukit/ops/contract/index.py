@@ -60,9 +60,8 @@ class Index:
     ) -> Any:
         """A bound on the index, with each axis between its two ends. Axes are summed in the order of `ranges`."""
         factors = dict(self.terms)
-        parts = [
-            ends[highest == (factors[axis] > 0)] * factors[axis] for axis, ends in ranges.items() if axis in factors
-        ]
+        used = [(factors[axis], ends) for axis, ends in ranges.items() if axis in factors]
+        parts = [ends[highest == (factor > 0)] * factor for factor, ends in used]
         for factor, numerator, divisor in self.floors:
             parts.append(divide(numerator.extreme(ranges, highest == (factor > 0), divide), divisor) * factor)
         return sum(parts) + self.constant

@@ -57,9 +57,8 @@ def tiled(spec: NestSpec, tile: Tile) -> Built:
 
     k.phase("Fetch the first tiles")
     ring, inside = block.ring(has_unguarded_steps=True), all_of(block.left.is_inside(), block.right.is_inside())
-    unguarded_end = block.part.whole_steps_end(
-        tile.stages * tile.depth, inside if inside is None else k.all_threads(inside)
-    )
+    all_inside = None if inside is None else k.all_threads(inside)
+    unguarded_end = block.part.whole_steps_end(tile.stages * tile.depth, all_inside)
     for guarded, end in ((False, unguarded_end), (True, block.part.stop)):
         k.phase("Steps that fetch at an edge, each read guarded" if guarded else "Steps whose reads are all inside")
         with ring.until(end, functools.partial(block.fetch, guarded=guarded)) as (position, stage):
@@ -73,9 +72,8 @@ def tiled(spec: NestSpec, tile: Tile) -> Built:
 
     k.phase("Commit")
     ring.drain()
-    results = [
-        [*map(frame.sums.finish, sums[at : at + tile.own_columns])] for at in range(0, len(sums), tile.own_columns)
-    ]
+    row_starts = range(0, len(sums), tile.own_columns)
+    results = [[*map(frame.sums.finish, sums[at : at + tile.own_columns])] for at in row_starts]
     block.commit(results, row, left.position, column * right.run, right.distances, _WARP_COLUMNS)
     return k.finish()
 
