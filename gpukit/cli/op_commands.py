@@ -62,7 +62,9 @@ class OpGroup(click.Group):
             given = {key: op.options()[key].parse(key, str(text)) for key, text in typed.items() if text is not None}
             self.action(Request(op, given, variant), **values)
 
-        variant = click.Option(["--variant"], metavar="NAME", help=f"{', '.join(op.variants)}.  [default: the fastest]")
+        variant = click.Option(
+            ["--variant"], metavar="NAME", help=f"{', '.join(op.variants)}.  [default: by the sizes]"
+        )
         inputs = f"Inputs: {', '.join(op.inputs + op.side_inputs)}."
         parameters = [*_flags(op), variant, *self.shared]
         return click.Command(op.op, callback=callback, params=parameters, help=op.__doc__, epilog=inputs)

@@ -10,7 +10,7 @@ from gpukit.layouts import Layouts
 from gpukit.ops.attention.unfused import Steps
 from gpukit.ops.attention.work import Tiles
 from gpukit.ops.problem import Config
-from gpukit.sizes import ceil_div
+from gpukit.sizes import ceil_div, next_power_of_two
 from gpukit.targets import Target
 from gpukit.tiles.mma import MMA_M
 
@@ -29,6 +29,8 @@ _WGMMA = {
     256: (Tiles(8, 16, 64), Tiles(4, 16, 64)),
 }
 _WGMMA_HELD = {4: 208, 8: 200, 12: 128}  # by warps, the registers that O, the scores and P may take
+_HELD_PER_WARP = 1024  # elements of a step's K, and as many of V: 32 registers to a thread
+_COPIED_PER_WARP = 4096  # likewise: 32 asynchronous copies to a thread
 _FEW_QUERIES = 16
 _LEAST_SPLIT_KEYS = 128
 _MOST_SPLITS = 256
@@ -79,7 +81,7 @@ def _fused(layouts: Layouts, target: Target) -> AttentionConfig:
     tall = () if crowded else _TALL if dim <= 96 else _TALL[1:] if dim != 120 else ()  # the others spill
     choices: tuple[Tiles, ...] = _SHORT if seq <= _SHORT[0].queries else tall + _FLAT
     if target.sm < 80:  # registers hold the next step's K and V
-        choices = tuple(tiles for tiles in choices if tiles.keys * dim <= 1024 * tiles.warps)
+        choices = tuple(tiles for tiles in choices if tiles.keys * dim <= _HELD_PER_WARP * tiles.warps)
     best = max(choices, key=lambda tiles: min(_resident_blocks(tiles, dim, target) * tiles.warps, _RESIDENT_WARPS))
     return AttentionConfig("fused", best)
 
@@ -88,8 +90,8 @@ def _decoding(layouts: Layouts, target: Target) -> AttentionConfig:
     """Memory sets the pace, so blocks are small and many. The fewest splits that fill whole waves are best."""
     (batch, heads, seq, dim), (_, kv_heads, seq_kv, _) = layouts["q"].shape, layouts["k"].shape
     rows = heads // max(kv_heads, 1) * seq
-    warps = min(4, 1 << (max(ceil_div(rows, MMA_M), 1) - 1).bit_length())
-    steps = [keys for keys in (64, 32, 16) if keys * dim <= 4096 * warps]
+    warps = min(4, next_power_of_two(ceil_div(rows, MMA_M)))
+    steps = [keys for keys in (64, 32, 16) if keys * dim <= _COPIED_PER_WARP * warps]
     choices = [Tiles(warps, MMA_M, keys, stages) for keys in steps for stages in (3, 2)]
     tiles = max(choices, key=lambda tiles: min(_resident_blocks(tiles, dim, target) * warps, 4))
     blocks = max(batch * kv_heads * ceil_div(rows, tiles.queries), 1)
@@ -107,7 +109,9 @@ def _specialised(layouts: Layouts, target: Target, causal: bool) -> AttentionCon
         keys = seq_kv - min(seq, seq_kv) / 2 + (tiles.queries + tiles.keys % 64 * 2) / 2 if causal else seq_kv
         waves = batch * heads * ceil_div(seq, tiles.queries) / target.gpu.sms
         steps = keys / tiles.keys if causal else ceil_div(seq_kv, tiles.keys)
-        return (max(waves, 1) if causal else math.ceil(waves)) * (tiles.queries + 32) * (steps + 1) * (tiles.keys + 16)
+        # Estimated overheads: a tile's is that of one step, and a step's that of 32 queries and 16 keys.
+        step = (tiles.queries + 32) * (tiles.keys + 16)
+        return (max(waves, 1) if causal else math.ceil(waves)) * (steps + 1) * step
 
     tiles = min(_WGMMA[dim], key=cost)
     queued = batch * heads * ceil_div(seq, tiles.queries) > target.gpu.sms

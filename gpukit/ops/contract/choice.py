@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gpukit.errors import UnsupportedError
-from gpukit.ops.contract.blocking import Blocker
 from gpukit.ops.contract.config import ContractConfig, splits_to_fill, tile_count
 from gpukit.ops.contract.contraction import Contraction
 from gpukit.ops.contract.direct import Block
+from gpukit.ops.contract.direct_sizing import Blocker
 from gpukit.ops.contract.nest import Nest
 from gpukit.ops.contract.tensor_cores import mma_obstacle, wgmma_obstacle
-from gpukit.ops.contract.tiling import WARPGROUP_TILES, Tiler, configure_wgmma
+from gpukit.ops.contract.tile_sizing import WARPGROUP_TILES, Tiler, configure_wgmma
 from gpukit.sizes import ceil_div
 from gpukit.targets import Target
 from gpukit.tiles.indexing import index_bits

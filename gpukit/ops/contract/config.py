@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from gpukit.ops.contract.blocks import Tile
+from gpukit.ops.contract.block_tile import Tile
 from gpukit.ops.contract.direct import Block
 from gpukit.ops.contract.nest import Nest
 from gpukit.ops.problem import Config

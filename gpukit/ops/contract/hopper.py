@@ -7,7 +7,7 @@ from functools import cache
 
 from gpukit.dtypes import F32, I32
 from gpukit.ops.contract.access import View
-from gpukit.ops.contract.blocks import Tile, banded_tile
+from gpukit.ops.contract.block_tile import Tile, banded_tile
 from gpukit.ops.contract.frame import Frame, NestSpec, OperandSpec, Place
 from gpukit.ptx import hopper
 from gpukit.ptx.builder import Built

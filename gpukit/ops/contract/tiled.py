@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from gpukit.ops.contract.blocks import GRID, BlockTile, Panel, Tile
+from gpukit.ops.contract.block_tile import GRID, BlockTile, Panel, Tile
 from gpukit.ops.contract.frame import Frame, NestSpec, assign_states
 from gpukit.ops.contract.semirings import State
 from gpukit.ptx.builder import Built

@@ -11,7 +11,7 @@ from gpukit.dtypes import dtype_named
 from gpukit.errors import InputError, UnsupportedError
 from gpukit.harness.jobs import Job
 from gpukit.harness.running import OWN_KERNELS
-from gpukit.ops.contract.blocks import Tile
+from gpukit.ops.contract.block_tile import Tile
 from gpukit.ops.contract.semirings import INTEGER_INFINITY as NO_EDGE
 from tests.ops.contract.oracles import SEMIRINGS, by_loops, whole_numbers
 from tests.ops.running import check, job_for, normal, run

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from gpukit.dtypes import DType
-from gpukit.ops.contract.blocks import Tile
+from gpukit.ops.contract.block_tile import Tile
 from gpukit.ops.contract.config import ContractConfig, splits_to_fill, tile_count
 from gpukit.ops.contract.contraction import Contraction
 from gpukit.ops.contract.nest import Group, Nest, Strided
