@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NewType
 
 from gpukit.dtypes import BF16, F16, F32, F64, I32, I64, U8, U16, U32, U64, UNSIGNED
 from gpukit.errors import DeviceError, GpukitError, InputError, MissingError, TooLargeError, UnsupportedError
@@ -20,6 +20,9 @@ from gpukit.targets import Target, target_for_device, target_named
 from gpukit.tensor_maps import MAP_ALIGN, MAP_BYTES, SWIZZLES, TensorMap
 
 DEFAULT_STREAM = 0
+
+Handle = NewType("Handle", object)
+handle: Callable[[int], Handle] = c_void_p.from_param  # type: ignore[assignment]  # a bare int is cut to 32 bits
 
 _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _PROTOTYPES: dict[str, list[Any] | None] = {
@@ -33,15 +36,13 @@ _PROTOTYPES: dict[str, list[Any] | None] = {
     "cuDeviceTotalMem_v2": [POINTER(c_size_t), c_int],
     "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
     "cuCtxGetDevice": [POINTER(c_int)],
-    "cuCtxPushCurrent_v2": [c_void_p],
-    "cuCtxPopCurrent_v2": [c_void_p],
     "cuCtxSynchronize": [],
     "cuPointerGetAttribute": [c_void_p, c_int, c_uint64],
-    "cuMemsetD32Async": [c_uint64, c_uint, c_size_t, c_void_p],
     "cuModuleLoadDataEx": [POINTER(c_void_p), c_char_p, c_uint, POINTER(c_int), POINTER(c_void_p)],
     "cuModuleGetFunction": [POINTER(c_void_p), c_void_p, c_char_p],
     "cuFuncSetAttribute": [c_void_p, c_int, c_int],
-    "cuLaunchKernel": None,  # its arguments are converted beforehand, and checking them again doubles a launch's cost
+    # These get arguments that were converted beforehand, and checking them again doubles their cost.
+    **dict.fromkeys(("cuLaunchKernel", "cuMemsetD32Async", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")),
 }
 
 _INT_MAX = 2**31 - 1
@@ -178,13 +179,16 @@ def current_ordinal() -> int:
     return device.value
 
 
-def push(context: int) -> None:
-    if status := _library().cuCtxPushCurrent_v2(context):
-        raise _error(status)
+class Switch:
+    """Makes one context current, and then the earlier one again."""
 
+    def __init__(self, context: int) -> None:
+        self._push = functools.partial(_library().cuCtxPushCurrent_v2, handle(context))
+        self.pop = functools.partial(_library().cuCtxPopCurrent_v2, None)
 
-def pop() -> None:
-    _library().cuCtxPopCurrent_v2(None)
+    def push(self) -> None:
+        if status := self._push():
+            raise _error(status)
 
 
 def owner_of(address: int) -> tuple[int, int]:
@@ -196,8 +200,9 @@ def owner_of(address: int) -> tuple[int, int]:
     return ordinal.value, context.value or 0
 
 
-def fill_words(address: int, word: int, count: int, stream: int) -> None:
-    _check(_library().cuMemsetD32Async(address, word, count, stream))
+def fill_words(address: int, word: int, count: int, stream: Handle) -> None:
+    if status := _library().cuMemsetD32Async(handle(address), word, handle(count), stream):
+        raise _error(status)
 
 
 def synchronize(subject: str = "") -> None:
@@ -272,15 +277,16 @@ class Call:
         kernel.allow_shared(int(shared_bytes))
         self._subject = kernel.subject
         self._launch = functools.partial(
-            _library().cuLaunchKernel, kernel.handle, *map(int, (*grid, *block, shared_bytes))
+            _library().cuLaunchKernel, handle(kernel.handle.value or 0), *map(int, (*grid, *block, shared_bytes))
         )
         self._arguments = [ctypes.create_string_buffer(argument) for argument in arguments]  # kept alive for _pointers
         self._pointers = (c_void_p * len(arguments))(*map(ctypes.addressof, self._arguments))
+        self._table = byref(self._pointers)
 
     def read_from(self, position: int, host_address: int) -> None:
         """Take one argument from the caller's memory, as it is at each launch."""
         self._pointers[position] = host_address
 
-    def enqueue(self, stream: int = DEFAULT_STREAM) -> None:
-        if status := self._launch(c_void_p(stream), self._pointers, None):
+    def enqueue(self, stream: Handle | None = None) -> None:
+        if status := self._launch(stream, self._table, None):
             raise _error(status, self._subject)

@@ -40,7 +40,7 @@ class Replay:
                     call.read_from(position, ctypes.addressof(encoded))
             self._calls.append(call)
 
-    def launch(self, addresses: list[int], stream: int) -> None:
+    def launch(self, addresses: list[int], stream: driver.Handle) -> None:
         """Each address must be aligned as it was in planning. The driver copies the arguments before it returns."""
         if self._offsets:
             addresses = addresses + [addresses[index] + offset for index, offset in self._offsets]

@@ -8,8 +8,12 @@ from gpukit.library.work import OpWork, Work, as_option
 
 
 def call(work: Work, arrays: dict[str, Any], backend: str) -> list[Any]:
-    given = {name: array for name, array in arrays.items() if array is not None}
-    first = next(iter(given.values()), None)
+    given, first = {}, None
+    for name, array in arrays.items():
+        if array is not None:
+            given[name] = array
+            if first is None:
+                first = array
     kind = kind_of(first)
     if kind.is_on_device(first):
         return device.call(work, given, backend, first, kind)
@@ -17,10 +21,10 @@ def call(work: Work, arrays: dict[str, Any], backend: str) -> list[Any]:
 
 
 def op_work(op: str, variant: str | None, arch: str | None, /, **options: Any) -> OpWork:
-    work = OpWork(op, tuple(options.items()), variant, arch)
+    work = tuple.__new__(OpWork, (op, tuple(options), tuple(options.values()), variant, arch))  # twice as quick
     try:
         hash(work)
     except TypeError:
-        frozen = [(name, value if value.__hash__ else as_option(value)) for name, value in work.options]
-        return OpWork(op, tuple(frozen), variant and str(variant), arch and str(arch))
+        frozen = [value if value.__hash__ else as_option(value) for value in work.values]
+        return OpWork(op, work.names, tuple(frozen), variant and str(variant), arch and str(arch))
     return work

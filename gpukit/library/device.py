@@ -14,11 +14,11 @@ import numpy as np
 from gpukit.backends import driver
 from gpukit.backends.choice import backend_named
 from gpukit.backends.replay import Replay
-from gpukit.dtypes import I32, U8, Array, dtype_of
+from gpukit.dtypes import I32, Array, dtype_of
 from gpukit.errors import InputError
 from gpukit.layouts import Placeholder, address_of
 from gpukit.library.kinds import OTHER, Form, Kind, Pycuda, kind_of
-from gpukit.library.places import Place
+from gpukit.library.places import Place, place_owning
 from gpukit.library.work import Work
 from gpukit.sizes import round_up
 
@@ -28,6 +28,9 @@ _KEPT_RUNS = 4  # a decoding step gives every layer the same counts
 _SCRATCH_ALIGN = 256
 _APART = 2**48  # between the made-up addresses that a plan is made for
 _COUNTS = "kv_len"  # the one input that may stay on the host
+_ONLY_INT = frozenset([int])
+
+Counts = tuple[np.dtype[Any] | None, tuple[int, ...], tuple[int, ...]]  # type, unless Python's; shape; values
 
 
 class _Prepared:
@@ -78,11 +81,11 @@ class _Prepared:
     def _check_at(self, *addresses: int) -> None:
         self.task.check(self._placeholders(addresses))
 
-    def _runs_of(self, dtype: np.dtype[Any], shape: tuple[int, ...], data: bytes) -> list[tuple[int, int, int]]:
+    def _runs_of(self, counts: Counts) -> list[tuple[int, int, int]]:
         """Counts reach the GPU as fills: a copy may wait for the stream, and a graph would read its source again."""
-        counts, runs, offset = np.ndarray(shape, dtype, data), [], 0
-        self.task.check({_COUNTS: counts})
-        for count, run in itertools.groupby(counts.ravel().tolist()):
+        (dtype, shape, values), runs, offset = counts, [], 0
+        self.task.check({_COUNTS: np.array(values, dtype if values else int).reshape(shape)})
+        for count, run in itertools.groupby(values):
             runs.append((offset, count, length := len(list(run))))
             offset += length * I32.size
         return runs
@@ -94,11 +97,11 @@ _prepared = functools.lru_cache(_KEPT_CALLS)(_Prepared)
 def call(work: Work, given: dict[str, Any], backend: str, first: Any, kind: Kind) -> list[Any]:
     if backend != "auto" and backend_named(backend) == "sim":
         raise InputError("the simulator cannot reach arrays on a GPU; copy them to the host")
-    counts, first_type = None, type(first)
-    if _COUNTS in given and not (own := kind_of(given[_COUNTS])).is_on_device(given[_COUNTS]):
-        dtype_of(counts := own.on_host(_COUNTS, given.pop(_COUNTS)))  # refuses what is not numbers
+    if (counts := given.get(_COUNTS)) is not None and (counts := _counts_on_host(counts, first, kind)):
+        del given[_COUNTS]
+    first_type, is_on_device = type(first), kind.is_on_device
     for array in given.values():
-        if array is not first and (type(array) is not first_type or not kind.is_on_device(array)):
+        if array is not first and (type(array) is not first_type or not is_on_device(array)):
             kind = _common_kind(given, kind)
             break
     addresses, forms = [], []
@@ -106,10 +109,22 @@ def call(work: Work, given: dict[str, Any], backend: str, first: Any, kind: Kind
         address, form = kind.read(name, array)
         addresses.append(address)
         forms.append(form)
-    if (context := kind.context_to_push(addresses)) is None:
-        return _launch(work, kind, given, addresses, tuple(forms), counts)
-    with context.current():
-        return _launch(work, kind, given, addresses, tuple(forms), counts)
+    if (place := kind.place(forms[0][4])) is not None:
+        return _launch(work, kind, place, given, addresses, tuple(forms), counts)
+    with place_owning(max(addresses)) as place:
+        return _launch(work, kind, place, given, addresses, tuple(forms), counts)
+
+
+def _counts_on_host(given: Any, first: Any, kind: Kind) -> Counts | None:
+    """None if they are on a GPU. Python's own integers are the usual case, and skip NumPy."""
+    if type(given) is int:
+        return None, (), (given,)
+    if type(given) is list and _ONLY_INT.issuperset(map(type, given)):
+        return None, (len(given),), tuple(given)
+    if (kind := kind if type(given) is type(first) else kind_of(given)).is_on_device(given):
+        return None
+    array = kind.on_host(_COUNTS, given)
+    return dtype_of(array).numpy, array.shape, tuple(array.ravel().tolist())
 
 
 def _common_kind(given: Mapping[str, Any], kind: Kind) -> Kind:
@@ -130,16 +145,17 @@ def _common_kind(given: Mapping[str, Any], kind: Kind) -> Kind:
 def _launch(
     work: Work,
     kind: Kind,
+    place: Place,
     given: Mapping[str, Any],
     addresses: list[int],
     forms: tuple[Form, ...],
-    counts: Array | None,
+    counts: Counts | None,
 ) -> list[Any]:
-    place, arrays = kind.place(forms[0][4]), list(given.values())
-    stream = kind.stream(arrays, place.loader.device.ordinal)
-    driver.push(place.context)  # a new thread has no context, and the caller's may be on another GPU
+    arrays = [*given.values()]
+    stream = driver.handle(kind.stream(arrays, place.loader.device.ordinal))
+    (switch := place.switch).push()  # a new thread has no context, and the caller's may be on another GPU
     try:
-        prepared = _prepared(work, kind, place, tuple(given), forms, None if counts is None else counts.size)
+        prepared = _prepared(work, kind, place, tuple(given), forms, len(counts[2]) if counts else None)
         for one, other, low, high in prepared.limits:
             if low < addresses[other] - addresses[one] < high:
                 prepared.check_at(*addresses)
@@ -150,14 +166,18 @@ def _launch(
             addresses.append(address)
         if prepared.scratch_bytes:
             # It is given back on return, and the allocator lends it again only to later work on this stream.
-            _scratch, address = kind.empty(arrays[0], (prepared.scratch_bytes,), U8)
-            addresses += [address + offset for offset in prepared.scratch_offsets]
+            _scratch, address = kind.scratch(arrays[0], prepared.scratch_bytes)
+            for offset in prepared.scratch_offsets:
+                addresses.append(address + offset)
         if counts is not None:
-            for offset, count, length in prepared.runs_of(counts.dtype, counts.shape, counts.tobytes()):
+            for offset, count, length in prepared.runs_of(counts):
                 driver.fill_words(addresses[-1] + offset, count, length, stream)
         prepared.replay.launch(addresses, stream)
     finally:
-        driver.pop()
+        switch.pop()
     for index in prepared.written:
         kind.written(arrays[index])
-    return [arrays[index] for index in prepared.results]
+    results = []
+    for index in prepared.results:
+        results.append(arrays[index])
+    return results

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from gpukit.backends import driver
-from gpukit.backends.context import Context, import_pycuda, primary_context
-from gpukit.dtypes import BF16, DTYPES, Array, DType, dtype_of
+from gpukit.dtypes import BF16, DTYPES, U8, Array, DType, dtype_of
 from gpukit.errors import InputError
+from gpukit.layouts import Layout
 from gpukit.library.exports import LEGACY_STREAM, export, is_on_cuda
 from gpukit.library.places import Place, primary_place, pycuda_places
 
@@ -56,18 +56,9 @@ class Kind:
         """A form's type, and its strides in bytes."""
         return dtype if isinstance(dtype, DType) else dtype_of(np.empty(0, dtype)), strides
 
-    def context_to_push(self, addresses: list[int]) -> Context | None:
-        """pycuda allocates only in a context that it has pushed itself."""
-        current = import_pycuda().Context.get_current()
-        ordinal, owner = driver.owner_of(address) if (address := max(addresses)) else (0, 0)
-        if current is not None and current.handle == owner:
-            return None
-        if owner not in (0, primary_place(ordinal).context):
-            raise InputError("the arrays belong to a CUDA context that is not current on this thread; push it first")
-        return primary_context(ordinal)
-
-    def place(self, ordinal: int | None) -> Place:
-        return pycuda_places()()
+    def place(self, ordinal: int | None) -> Place | None:
+        """Where a call runs. None leaves that to the owner of the arrays' memory."""
+        return None
 
     def stream(self, arrays: Iterable[Any], ordinal: int) -> int:
         streams = {export(array).stream for array in arrays} - {None}
@@ -80,6 +71,10 @@ class Kind:
         array = _gpuarray()(shape, dtype.numpy)
         return array, int(array.gpudata or 0)
 
+    def scratch(self, like: Any, size: int) -> tuple[Any, int]:
+        """Bytes that the caller never sees, so they need not be an array."""
+        return self.empty(like, (size,), U8)
+
 
 class Pycuda(Kind):
     """Like pycuda's own operations, a call works in the current context and on the default stream."""
@@ -87,7 +82,7 @@ class Pycuda(Kind):
     name = "pycuda"
 
     def __init__(self) -> None:
-        self._current = import_pycuda().Context.get_current
+        self._current = pycuda_places()
 
     def is_on_device(self, array: Any) -> bool:
         return True
@@ -96,22 +91,23 @@ class Pycuda(Kind):
         address = int(array.gpudata or 0)
         return address, (array.dtype, array.shape, array.strides, address & 15, None, True)
 
-    def context_to_push(self, addresses: list[int]) -> Context | None:
-        return super().context_to_push(addresses) if self._current() is None else None
+    def place(self, ordinal: int | None) -> Place | None:
+        return self._current()
 
     def stream(self, arrays: Iterable[Any], ordinal: int) -> int:
         return driver.DEFAULT_STREAM
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
-        array = _gpuarray()(shape, dtype.numpy, like.allocator)
+        array = _gpuarray()(shape, dtype.numpy, like.allocator, None, None, _dense_strides(shape, dtype))
         return array, int(array.gpudata or 0)
+
+    def scratch(self, like: Any, size: int) -> tuple[Any, int]:
+        memory = like.allocator(size)
+        return memory, int(memory)
 
 
 class _OnRuntime(Kind):
     """Libraries that use the CUDA runtime, and so each GPU's primary context."""
-
-    def context_to_push(self, addresses: list[int]) -> None:
-        return None
 
     def place(self, ordinal: int | None) -> Place:
         return primary_place(ordinal or 0)
@@ -204,7 +200,12 @@ class Torch(_OnRuntime):
         return stream
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
-        tensor = like.new_empty(shape, dtype=self._theirs[dtype])
+        # PyTorch parses separate extents in half the time of a tuple.
+        tensor = like.new_empty(*(shape or [()]), dtype=self._theirs[dtype])
+        return tensor, tensor.data_ptr()
+
+    def scratch(self, like: Any, size: int) -> tuple[Any, int]:
+        tensor = like.new_empty(size, dtype=self._theirs[U8])
         return tensor, tensor.data_ptr()
 
 
@@ -227,6 +228,11 @@ def _kind_of(array_type: type) -> Kind:
 @functools.cache
 def _the(kind: type[Kind]) -> Kind:
     return kind()
+
+
+@functools.lru_cache(1024)
+def _dense_strides(shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
+    return tuple(stride * dtype.size for stride in Layout.dense(dtype, shape).strides)
 
 
 @functools.cache

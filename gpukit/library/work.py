@@ -43,7 +43,8 @@ class Work(Protocol):
 
 class OpWork(NamedTuple):
     op: str
-    options: tuple[tuple[str, Any], ...]
+    names: tuple[str, ...]  # of the options
+    values: tuple[Any, ...]
     variant: str | None
     arch: str | None
 
@@ -51,7 +52,7 @@ class OpWork(NamedTuple):
         op = OPS[self.op]
         if absent := [name for name in op.inputs if name not in arrays]:
             raise InputError(f"{absent[0]} must be an array, not None")
-        options = {name: _spelled(name, value) for name, value in self.options}
+        options = {name: _spelled(name, value) for name, value in zip(self.names, self.values, strict=True)}
         if unset := [name for name, value in options.items() if value is None and name in _NEEDED]:
             raise InputError(f"{unset[0]} must have a value, not None")
         problem = op.create(options, {name: array for name, array in arrays.items() if name != OUT})

@@ -48,7 +48,13 @@ def softmax(give, take):
 
 def attention(give, take):
     q, k, v = numbers(2, 2, 1, 16, dtype="f2"), numbers(2, 1, 600, 16, dtype="f2"), numbers(2, 1, 600, 16, dtype="f2")
-    for lengths, given in (([7, 600], [7, 600]), ([300, 2], [300, 2]), (9, 9), ([5, 6], give(np.array([5, 6])))):
+    for lengths, given in (
+        ([7, 600], [7, 600]),
+        ([300, 2], [300, 2]),
+        (9, 9),
+        ([8, 3], np.array([8, 3])),
+        ([5, 6], give(np.array([5, 6]))),
+    ):
         o, lse = gpukit.attention(give(q), give(k), give(v), kv_len=given, return_lse=True)
         assert_allclose(take(o), attention_of(q, k, v, lengths), atol=4e-3)
         assert (take(lse).shape, take(lse).dtype) == ((2, 2, 1), np.float32)
@@ -59,6 +65,7 @@ def matmul(give, take):
     theirs = give(c.copy())
     gpukit.matmul(give(a), give(b), trans_a=True, alpha=2, beta=-1, c=theirs, out=theirs)
     assert_allclose(take(theirs), 2 * a.T @ b - c, atol=1e-5)
+    assert take(gpukit.matmul(give(numbers(3)), give(numbers(3)))).shape == ()
     assert_array_equal(take(gpukit.matmul(give(a[:, :0]), give(c[:0]))), np.zeros((9, 6)))
 
 
@@ -109,6 +116,7 @@ REFUSALS = {
     "pass mask == 0": lambda give: gpukit.softmax(_square(give), mask=_square(give)),
     "kv_len holds 5": lambda give: gpukit.attention(*_heads(give), kv_len=[5]),
     "kv_len is f64": lambda give: gpukit.attention(*_heads(give), kv_len=[1.5]),
+    "kv_len is bool": lambda give: [gpukit.attention(*_heads(give), kv_len=[count]) for count in (1, True)],
     "kv_len has shape": lambda give: gpukit.attention(*_heads(give), kv_len=[[1]]),
     "unknown softmax variant": lambda give: gpukit.softmax(_square(give), variant="best"),
 }

@@ -15,9 +15,9 @@ from tests.standin.pointers import host_array
 def new_stream():
     stream = ctypes.c_void_p()
     driver.probe()
-    driver.push(driver.retain_primary(0))
+    (switch := driver.Switch(driver.retain_primary(0))).push()
     assert ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(stream), 1) == 0
-    driver.pop()
+    switch.pop()
     return stream.value
 
 
