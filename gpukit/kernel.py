@@ -14,6 +14,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from gpukit.backends.base import Buffers
 from gpukit.backends.choice import own_target
 from gpukit.backends.simulator import Simulator
@@ -75,7 +77,7 @@ class Kernel:
 
     def __init__(self, name: str, threads: int, *, arch: str | None = None) -> None:
         """Blocks and grids have one dimension. `arch` defaults to the GPU's, else sm_80."""
-        self._k = builder.Kernel(name, own_target(arch), threads)
+        self._k = builder.Kernel(_named(name), own_target(arch and str(arch)), _count("threads", threads))
         self._pointers: dict[str, tuple[DType, bool]] = {}
         self._finished: builder.Built | None = None
         self._finished_at = -1
@@ -95,20 +97,22 @@ class Kernel:
 
     def input(self, name: str, dtype: DType) -> Pointer:
         """An array that the kernel only reads. Index it by element, as if it were flat."""
-        self._pointers[name] = _checked(dtype), False
-        return self._k.input(name, dtype)
+        pointer = self._k.input(_argument(name), _checked(dtype))
+        self._pointers[name] = dtype, False
+        return pointer
 
     def output(self, name: str, dtype: DType) -> Pointer:
         """An array that it may read and write."""
-        self._pointers[name] = _checked(dtype), True
-        return self._k.output(name, dtype)
+        pointer = self._k.output(_argument(name), _checked(dtype))
+        self._pointers[name] = dtype, True
+        return pointer
 
     def parameter(self, name: str, dtype: DType) -> Value:
         """A number that each launch gives."""
-        return self._k.parameter(name, _checked(dtype))
+        return self._k.parameter(_argument(name), _checked(dtype))
 
     def shared(self, name: str, dtype: DType, count: int) -> Pointer:
-        return self._k.shared(name, _checked(dtype), count)
+        return self._k.shared(_named(name), _checked(dtype), _count("count", count))
 
     def var(self, initial: Value | float, dtype: DType | None = None) -> Var:
         """A value that a loop or a branch may change, with `+=` and the like, or with `.set`."""
@@ -174,6 +178,24 @@ class Kernel:
         work, arrays = self._work(blocks, arguments)
         task, buffers = host.prepare(work, {name: each for name, each in arrays.items() if each is not None}, None)
         return task.plan, buffers
+
+
+def _named(name: str) -> str:
+    if not isinstance(name, str):
+        raise BuildError(f"a name is a string, not {name!r}")
+    return name
+
+
+def _argument(name: str) -> str:
+    if _named(name) == "backend":
+        raise BuildError("'backend' is an option of k.run, so no argument can have that name")
+    return name
+
+
+def _count(what: str, number: int) -> int:
+    if not isinstance(number, int | np.integer) or number < 1:
+        raise BuildError(f"{what} must be one whole number of at least 1, known in Python, not {number!r}")
+    return int(number)
 
 
 def _checked(dtype: DType) -> DType:

@@ -73,9 +73,27 @@ def test_bad_arguments(changes, cause):
         scaling().run(arguments.pop("blocks"), **arguments)
 
 
-def test_a_numpy_type_is_no_element_type():
-    with pytest.raises(gpukit.BuildError, match=r"gpukit\.kernel\.F32"):
-        Kernel("k", 1).input("x", np.float32)
+@pytest.mark.parametrize(
+    ("declare", "cause"),
+    [
+        (lambda k: k.input("x", np.float32), r"gpukit\.kernel\.F32"),
+        (lambda k: Kernel("k", (16, 16)), "threads must be one whole number"),
+        (lambda k: Kernel("k", 32.0), "threads must be one whole number"),
+        (lambda k: Kernel(None, 32), "a name is a string"),
+        (lambda k: k.shared("tile", F32, (4, 4)), "count must be one whole number"),
+        (lambda k: k.shared("tile", F32, k.thread), "known in Python"),
+        (lambda k: k.shared("tile", F32, -4), "at least 1"),
+        (lambda k: k.input("backend", F32), "an option of k.run"),
+        (lambda k: k.parameter("backend", F32), "an option of k.run"),
+        (lambda k: k.input("y", I32), "taken already"),
+    ],
+)
+def test_a_bad_declaration_is_refused_and_leaves_the_kernel_as_it_was(declare, cause):
+    k = Kernel("k", 1, arch=90)
+    k.output("y", F32)[0] = 1
+    with pytest.raises(gpukit.BuildError, match=cause):
+        declare(k)
+    assert k.sanitize(1, y=numbers(1)) == []
 
 
 @pytest.mark.standin
