@@ -1,6 +1,7 @@
 """A Plan is plain data: kernels, their launches and their scratch. Any backend runs any Plan."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -44,6 +45,8 @@ class Parameter:
                 raise InputError(f"parameter {self.name} takes {size} bytes, not {len(value)}")
             return value
         if self.dtype.is_float:
+            if isinstance(value, int) and abs(value) > sys.float_info.max:
+                raise InputError(f"parameter {self.name} is beyond the range of any float")
             with np.errstate(over="ignore"):
                 return np.array(value, self.dtype.numpy).tobytes()
         if not -(1 << (8 * size - 1)) <= value < 1 << (8 * size) or value != int(value):

@@ -91,3 +91,8 @@ def test_a_buffers_span_runs_from_its_lowest_byte_to_its_highest():
     memory = np.arange(40, dtype=np.uint8).reshape(5, 8)
     data, origin = Buffer(memory[3:0:-1, 2:6:3]).span(margin=2)
     assert (data.tolist(), data[origin]) == ([*range(8, 32)], 26)
+
+
+def test_an_integer_beyond_any_float_is_refused_in_one_line():
+    with pytest.raises(InputError, match="alpha is beyond the range"):
+        Parameter("alpha", F32).pack(10**400)

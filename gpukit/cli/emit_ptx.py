@@ -11,7 +11,7 @@ from gpukit.backends.choice import own_target
 from gpukit.cli.op_commands import ARCH, JSON, SEED, OpGroup, Request
 from gpukit.harness import export
 from gpukit.harness.files import check_writable, write_text
-from gpukit.harness.tuning import local_gpu_name, planned
+from gpukit.harness.tuning_store import local_gpu_name, planned
 
 
 def _emit_ptx(

@@ -16,7 +16,7 @@ from gpukit.errors import TooLargeError, UnsupportedError
 from gpukit.harness.inspection import COUNTED_WORK, inspect_job, inspect_plan, least_moved_bytes, target_of
 from gpukit.harness.jobs import Job
 from gpukit.harness.launch_files import read_launch_file
-from gpukit.harness.tuning import local_gpu_name, planned
+from gpukit.harness.tuning_store import local_gpu_name, planned
 from gpukit.ops import OPS
 from gpukit.sim.launch import DEFAULT_MAX_STEPS, Options
 from gpukit.targets import TARGETS, Gpu, gpu_named, target_named

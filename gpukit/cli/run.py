@@ -19,7 +19,7 @@ from gpukit.harness.files import check_writable
 from gpukit.harness.jobs import Job, assembly_fields
 from gpukit.harness.operands import expected_layouts
 from gpukit.harness.running import OWN_KERNELS, Run, run_job
-from gpukit.harness.tuning import planned
+from gpukit.harness.tuning_store import planned
 from gpukit.ops.problem import AnyProblem
 
 

@@ -24,7 +24,7 @@ from gpukit.harness.peers.libraries import TORCH
 from gpukit.harness.results import COPY, TF32, Ceiling, PeerResult, Report, Result
 from gpukit.harness.running import OWN_KERNELS, run_job
 from gpukit.harness.station import Station
-from gpukit.harness.tuning import planned, tuned
+from gpukit.harness.tuning_store import planned, tuned
 from gpukit.harness.verify import Verdict
 from gpukit.harness.worker import Worker
 from gpukit.ops import OPS

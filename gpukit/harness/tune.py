@@ -16,7 +16,7 @@ from gpukit.harness.bench import counted, usage_fields
 from gpukit.harness.configs import Case
 from gpukit.harness.jobs import Job
 from gpukit.harness.station import Station
-from gpukit.harness.tuning import Slot, tuned
+from gpukit.harness.tuning_store import Slot, tuned
 from gpukit.harness.verify import Verdict
 from gpukit.harness.worker import Worker
 from gpukit.ops.problem import as_text

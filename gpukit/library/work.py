@@ -13,7 +13,7 @@ from gpukit.backends.driver import DeviceInfo
 from gpukit.dtypes import DType
 from gpukit.errors import InputError, unknown
 from gpukit.harness.operands import check_apart, given_buffers
-from gpukit.harness.tuning import planned
+from gpukit.harness.tuning_store import planned
 from gpukit.layouts import Layout, Layouts
 from gpukit.ops import OPS
 from gpukit.ops.problem import Arrays

@@ -62,6 +62,12 @@ def literal(number: float, dtype: DType) -> ir.Operand:
     return int(number)
 
 
+def _checked(dtype: object) -> DType:
+    if not isinstance(dtype, DType):
+        raise BuildError(f"expected one of gpukit's types, such as F32, not {dtype!r}")
+    return dtype
+
+
 def _opcode(operation: str, dtype: DType) -> str:
     template = _OPERATIONS[operation][2 if dtype is BOOL else int(dtype.is_float)]
     if template is None:
@@ -133,7 +139,7 @@ class Value:
 
     def to(self, dtype: DType) -> "Value":
         """Convert: to nearest for floats, towards zero from a float to an integer."""
-        source = self.dtype
+        source, dtype = self.dtype, _checked(dtype)
         if dtype is source or (dtype.is_integer and source.is_integer and dtype.size == source.size > 1):
             return self.bitcast(dtype)
         if source is BOOL:
@@ -149,7 +155,7 @@ class Value:
         return instruction(f"cvt{mode}.{ptx_type(dtype)}.{ptx_type(source)}", dtype, self)
 
     def bitcast(self, dtype: DType) -> "Value":
-        if dtype.size != self.dtype.size or (dtype is BOOL) != (self.dtype is BOOL):
+        if _checked(dtype).size != self.dtype.size or (dtype is BOOL) != (self.dtype is BOOL):
             raise BuildError(f"cannot bitcast {self.dtype} to {dtype}, which has another width")
         return Value(self.code, self.snapshot().register, dtype)
 

@@ -21,7 +21,7 @@ from gpukit.errors import InputError
 from gpukit.harness import bench, plot
 from gpukit.harness.jobs import Job
 from gpukit.harness.results import PeerResult, read_report
-from gpukit.harness.tuning import Slot
+from gpukit.harness.tuning_store import Slot
 from gpukit.ops import OPS
 from gpukit.ops.problem import Reference
 from gpukit.targets import DEFAULT_TARGET

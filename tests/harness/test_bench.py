@@ -16,7 +16,7 @@ from gpukit.harness.figures import figures_of
 from gpukit.harness.jobs import Job
 from gpukit.harness.peers.libraries import Peer
 from gpukit.harness.station import Station
-from gpukit.harness.tuning import Slot
+from gpukit.harness.tuning_store import Slot
 from gpukit.harness.worker import Worker
 from gpukit.ops import OPS
 from gpukit.targets import TARGETS

@@ -143,6 +143,8 @@ def test_ptxas_takes_every_operator_and_conversion(ptxas, arch):
 
 
 MISTAKES = {
+    "such as F32, not <class 'numpy.float32'>": lambda k, i, f: i.to(np.float32),
+    "such as F32, not 'f32'": lambda k, i, f: i.bitcast("f32"),
     "expected i32 but got f32: convert one with .to": lambda k, i, f: i + f,
     "expected i32 but got u32": lambda k, i, f: i < i.to(U32),
     "1.5 is not a value of type i32": lambda k, i, f: i * 1.5,

@@ -108,7 +108,7 @@ class Attention(Problem[AttentionConfig]):
         return settled if "heads" in given or "kv_heads" not in settled else {"heads": settled["kv_heads"], **settled}
 
     def _check_lengths(self, lengths: Array) -> Array:
-        if not dtype_of(lengths).is_integer:
+        if lengths.size and not dtype_of(lengths).is_integer:
             raise InputError(f"kv_len is {dtype_of(lengths)}, and must be integer")
         if lengths.shape not in ((), (1,), (self.batch,)):
             raise InputError(f"kv_len has shape {list(lengths.shape)}, and needs one count for each of {self.batch}")

@@ -21,7 +21,7 @@ from gpukit.harness.jobs import Job
 from gpukit.harness.operands import expected_layouts
 from gpukit.harness.records import rebuild
 from gpukit.harness.station import Measurement
-from gpukit.harness.tuning import Slot, planned, tuned
+from gpukit.harness.tuning_store import Slot, planned, tuned
 from gpukit.harness.verify import Verdict
 from gpukit.ops import OPS
 from gpukit.targets import TARGETS
