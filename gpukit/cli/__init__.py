@@ -1,1 +1,7 @@
 """The command line, and the only part of gpukit that prints."""
+
+from pathlib import Path
+
+import click
+
+PATH = click.Path(path_type=Path, readable=False)  # whatever opens it names the cause of a failure

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from gpukit.backends.base import Backend
 from gpukit.backends.choice import BACKENDS, choose_backend
+from gpukit.cli import PATH
 from gpukit.cli.output import finding_fields, notice, print_findings, print_indented, print_json, progress
 from gpukit.errors import GpukitError
 from gpukit.harness.check import Checked, check_launch_file
@@ -16,9 +17,7 @@ from gpukit.sim.launch import DEFAULT_MAX_STEPS, Options
 
 
 @click.command()
-@click.argument(
-    "paths", metavar="LAUNCH.yaml...", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False)
-)
+@click.argument("paths", metavar="LAUNCH.yaml...", nargs=-1, required=True, type=PATH)
 @click.option(
     "--backend",
     "backend_name",

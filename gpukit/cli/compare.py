@@ -7,7 +7,8 @@ from pathlib import Path
 
 import click
 
-from gpukit.cli.config_commands import PATH, print_table
+from gpukit.cli import PATH
+from gpukit.cli.config_commands import print_table
 from gpukit.cli.op_commands import JSON
 from gpukit.cli.output import notice, print_indented, print_json
 from gpukit.cli.reports import duration

@@ -6,12 +6,11 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from gpukit.cli import reports
+from gpukit.cli import PATH, reports
 from gpukit.cli.op_commands import ARCH, BACKEND, JSON, SEED
 from gpukit.cli.output import out, print_indented
 from gpukit.harness.configs import Case, read_config, select_cases
 
-PATH = click.Path(path_type=Path, readable=False)
 PARAMETERS = [
     click.Argument(["config"], metavar="CONFIG.yaml", type=PATH),
     click.Option(["--case", "names"], multiple=True, metavar="NAME", help="Only this case; may be repeated."),

@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from gpukit.backends.choice import own_target
+from gpukit.cli import PATH
 from gpukit.cli.op_commands import ARCH, JSON, SEED, OpGroup, Request
 from gpukit.harness import export
 from gpukit.harness.files import check_writable, write_text
@@ -41,13 +42,12 @@ def _emit_ptx(
         click.echo(export.module(job), nl=False)
 
 
-_PATH = click.Path(path_type=Path, readable=False)
 emit_ptx = OpGroup(
     "emit-ptx",
     _emit_ptx,
     [
-        click.Option(["-o", "--output"], type=_PATH, metavar="FILE", help="Write the PTX here."),
-        click.Option(["--bundle"], type=_PATH, metavar="DIR", help="Write all that `gpukit check DIR` needs."),
+        click.Option(["-o", "--output"], type=PATH, metavar="FILE", help="Write the PTX here."),
+        click.Option(["--bundle"], type=PATH, metavar="DIR", help="Write all that `gpukit check DIR` needs."),
         ARCH,
         SEED,
         JSON,

@@ -17,6 +17,7 @@ from gpukit.targets import WARP
 from gpukit.tiles.exponential import exp_nonpositive
 
 Combine = Callable[[Value, Value], Value]
+Values = tuple[Value, ...]
 
 
 def fold(combine: Combine, values: Sequence[Value]) -> Value:
@@ -25,10 +26,15 @@ def fold(combine: Combine, values: Sequence[Value]) -> Value:
     return combine(fold(combine, values[:half]), fold(combine, values[half:])) if half else values[0]
 
 
-def _across_lanes(combine: Combine, value: Value, lanes: int) -> Value:
+def merge_lanes(merge: Callable[[Values, Values], Values], values: Values, lanes: int) -> Values:
+    """Over each group of `lanes` neighbouring lanes, all of which get the result."""
     for step in range(ceil_log2(lanes)):
-        value = combine(value, shuffle(value, "bfly", 1 << step))
-    return value
+        values = merge(values, tuple(shuffle(value, "bfly", 1 << step) for value in values))
+    return values
+
+
+def _across_lanes(combine: Combine, value: Value, lanes: int) -> Value:
+    return merge_lanes(lambda own, other: (combine(own[0], other[0]),), (value,), lanes)[0]
 
 
 class Team:

@@ -1,15 +1,11 @@
 """What ptxas makes of the wgmma kernels, where no test of their results could tell that it had gone wrong."""
 
-import os
 import re
-import shutil
 import subprocess
-import sys
 
 import pytest
 
 from gpukit.targets import SM_REGISTERS
-from tests.conftest import require
 from tests.ops.cases import LIMITS
 from tests.ops.running import job_for
 
@@ -21,16 +17,13 @@ ATTENTION = [
 
 
 @pytest.fixture
-def disassemble(ptxas, tmp_path):
-    folders = [*os.get_exec_path(), *(os.path.join(root, "nvidia/cu13/bin") for root in sys.path)]
-    tool = require(shutil.which("nvdisasm", path=os.pathsep.join(folders)), 'no nvdisasm; pip install ".[test]"')
-
+def disassemble(nvdisasm, tmp_path):
     def disassemble(job):
         """The last kernel's, once it has passed what holds for all of them."""
         launch, assembly = job.plan.launches[-1], job.assemblies()[-1]
         assert (job.config.variant, assembly.spill_bytes, assembly.warnings) == ("wgmma", 0, ())
         (cubin := tmp_path / "kernel.cubin").write_bytes(assembly.cubin)
-        sass = subprocess.check_output([tool, "-c", cubin], text=True)
+        sass = subprocess.check_output([nvdisasm, "-c", cubin], text=True)
         assert {"HGMMA", "UTMALDG", "UTMASTG", "STSM"} <= set(re.findall(r"\w+", sass))
         if budgets := [int(count, 16) for count in re.findall(r"USETMAXREG\S+ (?:UP\d, )?(0x\w+)", sass)]:
             # A consumer would wait for ever for registers that the block never had.

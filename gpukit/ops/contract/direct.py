@@ -15,8 +15,8 @@ from gpukit.ops.contract.nest import Group
 from gpukit.ops.contract.semirings import State
 from gpukit.ptx.builder import Built
 from gpukit.ptx.values import Value, all_of, assign, minimum
-from gpukit.ptx.warp import shuffle, vote
-from gpukit.sizes import ceil_log2
+from gpukit.ptx.warp import vote
+from gpukit.tiles.rows import merge_lanes
 
 THREADS = 128
 TERMS_IN_FLIGHT = 9
@@ -44,12 +44,6 @@ class Block:
     @property
     def step(self) -> int:
         return self.lanes * self.run * self.unroll if self.filter is None else max(math.prod(self.filter), 1)
-
-
-def _across_lanes(frame: Frame, state: State, lanes: int) -> State:
-    for step in range(ceil_log2(lanes)):
-        state = frame.sums.merge(state, tuple(shuffle(value, "bfly", 1 << step) for value in state))
-    return state
 
 
 def _terms(
@@ -132,7 +126,7 @@ def direct(spec: NestSpec, block: Block) -> Built:
                 add(part.start, guarded=True)
 
     k.phase("Merge the lanes' sums, and commit")
-    results = [frame.sums.finish(_across_lanes(frame, state, block.lanes)) for state in sums]
+    results = [frame.sums.finish(merge_lanes(frame.sums.merge, state, block.lanes)) for state in sums]
     with k.when((team <= last) & (lane == 0)):
         for row in range(block.rows):
             own = results[row * block.columns :][: block.columns]
@@ -153,7 +147,7 @@ def merge(spec: NestSpec, lanes: int) -> Built:
     with k.loop(lane, frame.parameter("splits", dtype=I32), lanes) as split:
         at = split.to(frame.index) * outputs + minimum(team, outputs - 1)
         assign(state, sums.merge(state, sums.resume(tuple(partial[at] for partial in partials))))
-    result = sums.finish(_across_lanes(frame, state, lanes))
+    result = sums.finish(merge_lanes(sums.merge, state, lanes))
     with k.when((team < outputs) & (lane == 0)):
         place = Place(frame.locate(spec.batch + spec.rows + spec.columns, team))
         commit(frame, None, [place], {}, "", [result])

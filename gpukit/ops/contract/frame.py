@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, partial
 
 from gpukit.dtypes import I32, I64, DType
 from gpukit.ops.contract.index import Index
@@ -94,27 +94,17 @@ class Frame:
         self.spec, self.k = spec, Kernel(spec.name, spec.target, threads, doc, grid, registers, cluster)
         self.index = I32 if spec.index_bits == 32 else I64
         self.sums = accumulation(spec.semiring, spec.working, indices=len(spec.results) == 2)
-        self._declared: dict[str, Any] = {}
-
-    def _once(self, name: str, declare: Any, *arguments: Any) -> Any:
-        """A kernel takes only the parameters that it turns out to use."""
-        if name not in self._declared:
-            self._declared[name] = declare(name, *arguments)
-        return self._declared[name]
+        # Each is declared when it is first used, so a kernel takes only the parameters that it needs.
+        self._parameter, self._input, self._output = cache(self.k.parameter), cache(self.k.input), cache(self.k.output)
+        self.divisor = cache(partial(Divisor, self.k, dtype=index_type(spec.index_bits)))
 
     def parameter(self, name: str, doc: str = "", dtype: DType | None = None) -> Value:
-        value: Value = self._once(name, self.k.parameter, dtype or self.index, doc)
-        return value
-
-    def divisor(self, name: str, doc: str) -> Divisor:
-        divisor: Divisor = self._once(name, lambda _: Divisor(self.k, name, doc, index_type(self.spec.index_bits)))
-        return divisor
+        return self._parameter(name, dtype or self.index, doc)
 
     def pointer(self, operand: OperandSpec) -> Pointer:
         """c is not declared read-only, since it may be y."""
-        declare = self.k.input if operand in (self.spec.left, self.spec.right) else self.k.output
-        pointer: Pointer = self._once(operand.name, declare, operand.dtype, "", operand.width)
-        return pointer
+        declare = self._input if operand in (self.spec.left, self.spec.right) else self._output
+        return declare(operand.name, operand.dtype, "", operand.width)
 
     def stride(self, operand: OperandSpec, axis: str) -> Value | int:
         return 1 if axis in operand.unit_axes else self.parameter(f"{operand.name}_stride_{axis}", "in elements", I64)
