@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gpukit.dtypes import DType
+from gpukit.dtypes import BF16, F16, F32, F64, I32, I64, U8, U16, U32, U64, UNSIGNED, DType
 from gpukit.targets import VECTOR_BYTES
 
 MAP_BYTES = 128
@@ -11,6 +11,7 @@ MAP_ALIGN = 64
 MAX_RANK = 5
 MAX_BOX = 256
 SWIZZLES = (0, 32, 64, 128)  # in the order of the driver's enumeration
+MAP_TYPES = (U8, U16, U32, I32, U64, I64, F16, F32, F64, BF16)  # likewise
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class TensorMap:
     @property
     def type_name(self) -> str:
         return "tf32" if self.tf32 else self.dtype.name
+
+    @property
+    def type_number(self) -> int:
+        """Its place in `MAP_TYPES`. A type that the driver lacks is moved as plain bits."""
+        return MAP_TYPES.index(self.dtype if self.dtype in MAP_TYPES else UNSIGNED[self.dtype.size])
 
 
 def refusal(tensor_map: TensorMap) -> str | None:

@@ -13,7 +13,6 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NewType
 
-from gpukit.dtypes import BF16, F16, F32, F64, I32, I64, U8, U16, U32, U64, UNSIGNED
 from gpukit.errors import DeviceError, GpukitError, InputError, MissingError, TooLargeError, UnsupportedError
 from gpukit.targets import Target, target_for_device, target_named
 from gpukit.tensor_maps import MAP_ALIGN, MAP_BYTES, SWIZZLES, TensorMap
@@ -60,7 +59,6 @@ _DEVICE_COMPUTE_CAPABILITY_MINOR = 76
 _POINTER_CONTEXT = 1
 _POINTER_DEVICE_ORDINAL = 9
 # In the order of CUtensorMapDataType. A type that it lacks, such as i8 or fp8, goes as the unsigned one of its size.
-_MAP_TYPES = (U8, U16, U32, I32, U64, I64, F16, F32, F64, BF16)
 _MAP_TYPE_TF32 = 11
 _MAP_INTERLEAVE_NONE = 0
 _MAP_L2_PROMOTION_128B = 2
@@ -232,8 +230,7 @@ def tensor_map_encoder(tensor_map: TensorMap) -> Callable[[int], bytes]:
         raise UnsupportedError("tensor maps need a driver for CUDA 12 or later; update the driver")
     dtype = tensor_map.dtype
     rank = len(tensor_map.shape)
-    plain_type = _MAP_TYPES.index(dtype if dtype in _MAP_TYPES else UNSIGNED[dtype.size])
-    map_type = _MAP_TYPE_TF32 if tensor_map.tf32 else plain_type
+    map_type = _MAP_TYPE_TF32 if tensor_map.tf32 else tensor_map.type_number
     # The driver lists the innermost axis first, and takes no stride for it.
     global_dim = (c_uint64 * rank)(*map(int, reversed(tensor_map.shape)))
     global_strides = (c_uint64 * rank)(*(int(stride) * dtype.size for stride in reversed(tensor_map.strides[:-1])))

@@ -3,14 +3,15 @@
 import ctypes
 from ctypes import c_uint, c_uint64
 
-from gpukit.dtypes import UNSIGNED
+from gpukit.dtypes import dtype_named
 from gpukit.sim.units.tensor_map_encoding import encode
 from gpukit.tensor_maps import TensorMap
 from tests.standin.pointers import host_array
 from tests.standin.status import Status, demand
 
 _TFLOAT32 = 11
-_ELEMENT_BYTES = {**dict(enumerate((1, 2, 4, 4, 8, 8, 2, 4, 8, 2))), _TFLOAT32: 4}  # the rest flush or pack
+# The rest flush or pack.
+_TYPES = dict(enumerate(("u8", "u16", "u32", "i32", "u64", "i64", "f16", "f32", "f64", "bf16"))) | {_TFLOAT32: "f32"}
 _SWIZZLE_BYTES = (0, 32, 64, 128)
 
 
@@ -27,13 +28,12 @@ class TensorMapCalls:
         demand(all(1 <= extent <= 2**32 for extent in shape), Status.INVALID_VALUE)
         demand(all(stride % 16 == 0 and stride < 2**40 for stride in strides), Status.INVALID_VALUE)
         demand(all(1 <= side <= 256 for side in box) and all(1 <= step <= 8 for step in steps), Status.INVALID_VALUE)
-        demand(kind in _ELEMENT_BYTES and swizzle < len(_SWIZZLE_BYTES), Status.NOT_SUPPORTED)
+        demand(kind in _TYPES and swizzle < len(_SWIZZLE_BYTES), Status.NOT_SUPPORTED)
         demand(not interleave and not fill and set(steps) == {1}, Status.NOT_SUPPORTED)
-        size = _ELEMENT_BYTES[kind]
+        dtype = dtype_named(_TYPES[kind])
+        size = dtype.size
         width = _SWIZZLE_BYTES[swizzle]
         demand(box[0] * size % 16 == 0 and (not width or box[0] * size <= width), Status.INVALID_VALUE)
         in_elements = (*(stride // size for stride in strides[::-1]), 1)
-        tensor_map = TensorMap(
-            "", UNSIGNED[size], tuple(shape[::-1]), in_elements, tuple(box[::-1]), width, kind == _TFLOAT32
-        )
+        tensor_map = TensorMap("", dtype, tuple(shape[::-1]), in_elements, tuple(box[::-1]), width, kind == _TFLOAT32)
         ctypes.memmove(out, encode(tensor_map, address), 128)

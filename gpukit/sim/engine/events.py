@@ -133,13 +133,19 @@ class Observer:
         """A cp.async asks for its source. Each thread asks for the whole copy size, even if it keeps less."""
 
     def on_bulk_request(self, pc: int, region: Region, direction: Direction, chunks: GlobalChunks) -> None:
-        """Bulk copies ask to load or store these chunks."""
+        """Bulk copies ask to load or store these chunks, or reductions to update them."""
 
     def on_copy_source_read(self, accesses: Sequence[Access]) -> None:
         """A cp.async or a bulk copy reads exactly these bytes. One request may have several such reads."""
 
     def on_bulk_store_start(self, target: Access) -> None:
         """A bulk copy starts to write exactly these bytes. `on_write_complete` follows."""
+
+    def on_bulk_reduction_start(self, target: Access) -> None:
+        """A bulk reduction starts to update exactly these bytes, each element atomically."""
+
+    def on_bulk_reduction_complete(self, target: Access) -> None:
+        """Its updates are in place."""
 
     # Asynchronous copies: shared memory.
 

@@ -19,7 +19,7 @@ from gpukit.sim.instructions.load_store import SCOPES, fence_step, vector_length
 from gpukit.sim.instructions.packed import halfwise
 from gpukit.sim.units.rounding import flush
 
-_OPERATIONS: dict[str, Callable[..., Any]] = {
+OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "min": np.minimum,
     "max": np.maximum,
@@ -34,7 +34,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 _COMMON = f"global shared shared::cta shared::cluster relaxed acquire release acq_rel {SCOPES} L2::cache_hint"
 
 
-def _flushing_add(old: Array, value: Array) -> Array:
+def flushing_add(old: Array, value: Array) -> Array:
     """An atomic f32 add flushes subnormals in global memory, though not in shared memory."""
     return flush(flush(old) + flush(value))
 
@@ -45,7 +45,7 @@ def _may_be_subnormal(*terms: Array) -> bool:
     return any(((term != 0) & (np.abs(term) < 2.0**-103)).any() for term in terms)
 
 
-def _apply(operation: Callable[..., Array], cells: Array, index: Array, operands: list[Array]) -> Array:
+def apply_in_turn(operation: Callable[..., Array], cells: Array, index: Array, operands: list[Array]) -> Array:
     """Update `cells[index]` for one thread after another, and return the old value that each found."""
     order = np.argsort(index, kind="stable")
     starts = np.flatnonzero(np.diff(index[order], prepend=-1))
@@ -71,14 +71,14 @@ def _apply(operation: Callable[..., Array], cells: Array, index: Array, operands
 
 @form("atom red", "f32 f16 bf16 f16x2 bf16x2", f"{_COMMON} add noftz v2 v4 v8")
 @form("atom red", "f64", f"{_COMMON} add")
-@form("atom red", "b16 b32 b64 u32 u64 s32 s64", " ".join([_COMMON, *_OPERATIONS]))
+@form("atom red", "b16 b32 b64 u32 u64 s32 s64", " ".join([_COMMON, *OPERATIONS]))
 def atomic(ins: Decoder) -> Step:
-    name = ins.choice(_OPERATIONS)
+    name = ins.choice(OPERATIONS)
     dtype = NUMPY[ins.type]
     raw = RAW[ins.bits]
     length = vector_length(ins)
     size = length * dtype.itemsize
-    operation = halfwise(np.add, NUMPY[ins.type.removesuffix("x2")]) if ins.type.endswith("x2") else _OPERATIONS[name]
+    operation = halfwise(np.add, NUMPY[ins.type.removesuffix("x2")]) if ins.type.endswith("x2") else OPERATIONS[name]
 
     # The operands are the result if it is an atom, the address, one or two values, and perhaps a cache policy.
     returns = ins.name == "atom"
@@ -100,7 +100,7 @@ def atomic(ins: Decoder) -> Step:
         index = (access.index[:, None] * length + np.arange(length)).ravel()
         before = cells[index]
         flushes = ins.type == "f32" and access.region.space == "global" and _may_be_subnormal(before, values[0])
-        found = _apply(_flushing_add if flushes else operation, cells, index, values)
+        found = apply_in_turn(flushing_add if flushes else operation, cells, index, values)
         unchanged = cells[index].view(raw) == before.view(raw)
         if not unchanged.all():
             batch.memory.changes += 1

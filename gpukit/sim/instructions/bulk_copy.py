@@ -1,11 +1,14 @@
-"""Bulk and tensor copies
+"""Bulk and tensor copies, and reductions
 
 A copy to shared memory completes only when nothing else can run and a thread waits on its mbarrier. A copy
 to global memory reads its source at the wait that covers its group. Tensor maps are in tiled mode.
+Reductions go only to global memory. One of f32 flushes subnormals.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +17,13 @@ from gpukit.ptx import ir
 from gpukit.sim.engine.batch import Batch, Step
 from gpukit.sim.engine.program import MemoryWrite
 from gpukit.sim.engine.records import GlobalChunks, SharedChunks
-from gpukit.sim.engine.registers import Reader
+from gpukit.sim.engine.regions import Access
+from gpukit.sim.engine.registers import NUMPY, Reader
 from gpukit.sim.engine.threads import Threads
+from gpukit.sim.instructions.atomics import OPERATIONS, apply_in_turn, flushing_add
 from gpukit.sim.instructions.conversion import to_tf32
 from gpukit.sim.instructions.decode import Decoder, form
+from gpukit.sim.instructions.floating import min_or_max
 from gpukit.sim.units import tma
 from gpukit.sim.units.mbarrier import MbarrierObject, Mbarriers
 from gpukit.sim.units.tensor_map_encoding import DecodedTensorMap, decode, swizzled
@@ -34,6 +40,14 @@ _STORE = ("global", "shared")
 _LOAD = ("shared", "global")
 _CLUSTER_LOAD = ("shared::cluster", "global")
 _BETWEEN_BLOCKS = ("shared::cluster", "shared")
+# The types that each reduction takes. A tensor's may not be f64.
+_REDUCED_TYPES = {
+    "add": "u32 s32 u64 f16 bf16 f32 f64",
+    **dict.fromkeys(("min", "max"), "u32 s32 u64 s64 f16 bf16"),
+    **dict.fromkeys(("inc", "dec"), "u32"),
+    **dict.fromkeys(("and", "or", "xor"), "b32 b64 u32 s32 u64 s64"),
+}
+_REDUCING = f"global shared::cta bulk_group {' '.join(_REDUCED_TYPES)} L2::cache_hint"
 
 
 @dataclass(frozen=True)
@@ -168,12 +182,17 @@ def _global_to_shared(
     return step
 
 
-def _shared_to_global(read_source: Reader, destination: _RangeOperand | _TensorOperand) -> Step:
+def _shared_to_global(
+    read_source: Reader,
+    destination: _RangeOperand | _TensorOperand,
+    reduction_of: Callable[[Batch, _CopyShape, Threads], tma.Reduction] | None = None,
+) -> Step:
     def step(batch: Batch, threads: Threads) -> None:
         for shape, alike in destination.shapes(batch, threads):
+            reduction = reduction_of(batch, shape, alike) if reduction_of else None
             for source, users in _shared_chunks(batch, alike, "shared", read_source(batch.registers), shape, "read"):
                 target = destination.chunks(batch, shape, users, stores=True)
-                batch.state(tma.BulkStores).start(source, target, users.index)
+                batch.state(tma.BulkStores).start(source, target, users.index, reduction)
 
     return step
 
@@ -265,6 +284,45 @@ def copy_bulk(ins: Decoder) -> Step:
         return _shared_to_shared(source, destination)
     read_mask = ins.source(operands["mask"], "u16") if multicasts else None
     return _global_to_shared(source, destination, read_mask)
+
+
+def _reduce(name: str, type_name: str, target: Access, chunks: Array) -> None:
+    dtype = NUMPY[type_name]
+    operation: Callable[..., Any] = OPERATIONS[name]
+    if type_name == "f32":
+        operation = flushing_add
+    elif type_name in ("f16", "bf16") and name != "add":
+        operation = partial(min_or_max, largest=name == "max")
+    per_chunk = VECTOR_BYTES // dtype.itemsize
+    index = (target.index[:, None] * per_chunk + np.arange(per_chunk)).ravel()
+    apply_in_turn(operation, target.region.items(VECTOR_BYTES).view(dtype), index, [chunks.view(dtype)])
+
+
+@form("cp.reduce.async.bulk.tensor", "", f"{' '.join(_RANKS)} tile {_REDUCING}")
+@form("cp.reduce.async.bulk", "b32 b64 u32 u64 s32 s64 f16 bf16 f32 f64", f"{_REDUCING} noftz")
+def reduce_bulk(ins: Decoder) -> Step:
+    name = ins.choice(_REDUCED_TYPES)
+    types = _REDUCED_TYPES[name].split()
+    is_tensor = ins.name.endswith("tensor")
+    if not all(map(ins.has, ("global", "shared::cta", "bulk_group"))):
+        ins.refuse()
+    if not is_tensor and ins.type not in types:
+        ins.fail(f"there is no .{name} of .{ins.type}")
+    target, source, *rest = ins.operands((2 if is_tensor else 3) + ins.has("L2::cache_hint"))
+    _, read_source = ins.address(source, "shared")
+    destination = _range_or_tensor(ins, target, "global", None if is_tensor else rest[0])
+    ins.op.uses_async_proxy = True
+    ins.op.stores = MemoryWrite("global", VECTOR_BYTES)
+
+    def reduction_of(batch: Batch, shape: _CopyShape, threads: Threads) -> tma.Reduction:
+        if shape.tensor_map is None:
+            return partial(_reduce, name, ins.type)
+        type_name = "tf32" if shape.tensor_map.tf32 else shape.tensor_map.dtype.name.replace("i", "s")
+        if type_name not in types or type_name == "f64":
+            batch.fault("trap", f"there is no .{name} of a tensor of {type_name}", "atomic", threads.index)
+        return partial(_reduce, name, type_name)
+
+    return _shared_to_global(read_source, destination, reduction_of)
 
 
 @form("cp.async.bulk.commit_group")

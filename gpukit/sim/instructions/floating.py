@@ -148,7 +148,7 @@ def copy_sign(ins: Decoder) -> Step:
     return ins.elementwise(lambda sign_from, magnitude: np.copysign(magnitude, sign_from), 2)
 
 
-def _min_or_max(a: Array, b: Array, largest: bool, keep_nan: bool = False) -> Array:
+def min_or_max(a: Array, b: Array, largest: bool, keep_nan: bool = False) -> Array:
     """PTX's min and max: +0 is above -0, and a number is chosen over a NaN, unless `keep_nan`."""
     result: Array = (np.maximum if largest else np.minimum)(a, b)
     if np.isnan(result).any():
@@ -163,7 +163,7 @@ def _min_or_max(a: Array, b: Array, largest: bool, keep_nan: bool = False) -> Ar
 
 @form("min max", f"f32 f64 {HALVES}", "ftz NaN xorsign abs")
 def minimum_maximum(ins: Decoder) -> Step:
-    pairwise = functools.partial(_min_or_max, largest=ins.name == "max", keep_nan=ins.has("NaN"))
+    pairwise = functools.partial(min_or_max, largest=ins.name == "max", keep_nan=ins.has("NaN"))
     magnitudes = ins.has("abs")
     xor_sign = ins.has("xorsign")
 

@@ -127,6 +127,13 @@ class MemoryCheck(Observer):
     def on_write_complete(self, target: Access) -> None:
         self.shadows[target.region].complete_write(target, self.clocks.stamps(target.pc, target.threads))
 
+    def on_bulk_reduction_start(self, target: Access) -> None:
+        self.shadows[target.region].start_reduction(target, self.clocks.stamps(target.pc, target.threads, strong=True))
+
+    def on_bulk_reduction_complete(self, target: Access) -> None:
+        stamps = self.clocks.stamps(target.pc, target.threads, strong=True)
+        self.shadows[target.region].complete_reduction(target, stamps)
+
     def on_st_async_start(self, mbarrier: MbarrierState, copies: MbarrierCopies, target: Access, values: Array) -> None:
         self._write(target, values, in_flight=True)
         # The mbarrier releases the thread's clock as it is now, so the write is stamped now too.

@@ -18,6 +18,7 @@ from gpukit.sim.sanitizer.clocks import (
     VectorClocks,
 )
 from gpukit.sim.sanitizer.history import AccessHistory, ShadowCells
+from gpukit.targets import VECTOR_BYTES
 
 _RELATIONS = {SAME_WARP: "two lanes of one warp", SAME_BLOCK: "two warps of one block", OTHER_BLOCK: "two blocks"}
 
@@ -47,6 +48,7 @@ class Shadow:
         self.cells = ShadowCells(region)
         self.writes: Array | None = None  # by cell; made at first need
         self.histories = {action: AccessHistory(self.cells, clocks, readers_per_cell) for action in ("read", "atomic")}
+        self.reductions: Array | None = None  # for each 16 bytes: how many are in flight, and the latest one's stamp
 
     @property
     def floor(self) -> int:
@@ -59,6 +61,7 @@ class Shadow:
         if self.writes is not None or self.region.defined is not True:
             self.check_last_writes(access, stamps, action)
         self._check_history(access, stamps, "atomic" if action == "read" else "read", action)
+        self._check_reductions(access, stamps, action)
         if not self.is_input or self.writes is not None or action == "atomic":
             self.histories[action].add(access, stamps, self.floor)
 
@@ -83,6 +86,7 @@ class Shadow:
             self._check_order(access, stamps, written, "write", "write")
         for earlier in self.histories:
             self._check_history(access, stamps, earlier, "write")
+        self._check_reductions(access, stamps, "write")
         marks = stamps | IN_FLIGHT if in_flight else stamps
         rows[index] = marks[:, None]
         winners = rows[:, 0][index]
@@ -96,6 +100,28 @@ class Shadow:
         """Record that a write is no longer in flight. It was checked when it started."""
         rows, index = self._write_rows(access)
         rows[index] = stamps[:, None]
+
+    def start_reduction(self, access: Access, stamps: Array) -> None:
+        """A bulk reduction is an atomic that may happen at any time until it completes. Many may be in flight."""
+        self.read_or_atomic(access, stamps, "atomic")
+        if self.reductions is None:
+            self.reductions = np.zeros((2, self.cells.count * self.cells.size // VECTOR_BYTES), np.int64)
+        counts, latest = self.reductions
+        np.add.at(counts, self._vectors(access), 1)
+        latest[self._vectors(access)] = stamps | IN_FLIGHT
+
+    def complete_reduction(self, access: Access, stamps: Array) -> None:
+        assert self.reductions is not None
+        np.subtract.at(self.reductions[0], self._vectors(access), 1)
+        self.histories["atomic"].add(access, stamps, self.floor)
+
+    def _vectors(self, access: Access) -> Array:
+        return np.asarray((access.offsets + self.cells.lead) // VECTOR_BYTES)
+
+    def _check_reductions(self, access: Access, stamps: Array, action: str) -> None:
+        if self.reductions is not None and not access.strong:
+            counts, latest = self.reductions[:, self._vectors(access)]
+            self._check_order(access, stamps, np.where(counts > 0, latest, 0)[:, None], "atomic", action)
 
     def bulk_write(self, access: Access, stamps: Array) -> None:
         """Check a bulk copy's write, and record only that the cells are defined. An `AsyncShadow` keeps its order."""

@@ -242,6 +242,7 @@ PROBES: dict[str, Callable[[Decoder], Probe | None]] = {
     **dict.fromkeys(("ldmatrix", "stmatrix"), _matrices),
     "cp.async": _cp_async,
     **dict.fromkeys(("cp.async.bulk", "cp.async.bulk.tensor"), _bulk_copy),
+    **dict.fromkeys(("cp.reduce.async.bulk", "cp.reduce.async.bulk.tensor"), _bulk_copy),
     "st.async": _st_async,
     "mbarrier.init": lambda ins: _mbarrier_events(ins, "init", count=ins.instruction.operands[1]),
     **dict.fromkeys(("mbarrier.arrive", "mbarrier.arrive_drop"), _mbarrier_arrive),

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpukit.dtypes import Array
+from gpukit.dtypes import Array, DType
 from gpukit.errors import UnsupportedError
 from gpukit.targets import VECTOR_BYTES
-from gpukit.tensor_maps import MAP_BYTES, SWIZZLES, TensorMap
+from gpukit.tensor_maps import MAP_BYTES, MAP_TYPES, SWIZZLES, TensorMap
 
 _MAGIC = 0x7E50  # tells a tensor map from other bytes
 
@@ -35,9 +35,8 @@ def encode(tensor_map: TensorMap, address: int) -> bytes:
         raise UnsupportedError(
             f"the simulator does not support a box whose rows ({row} bytes) are narrower than its swizzle ({swizzle})"
         )
-    header = (
-        _MAGIC << 16 | len(tensor_map.shape) << 12 | element_bytes << 4 | tensor_map.tf32 << 2 | SWIZZLES.index(swizzle)
-    )
+    modes = tensor_map.type_number << 4 | tensor_map.tf32 << 2 | SWIZZLES.index(swizzle)
+    header = _MAGIC << 16 | len(tensor_map.shape) << 12 | modes
     words = address, header, *tensor_map.shape, *tensor_map.box, *tensor_map.strides[:-1]
     return np.array(list(map(int, words)), np.uint64).tobytes().ljust(MAP_BYTES, b"\0")
 
@@ -47,12 +46,16 @@ class DecodedTensorMap:
     """Axes are outermost first, and sizes and strides are in elements."""
 
     address: int
-    element_bytes: int
+    dtype: DType
     swizzle: int
     tf32: bool
     shape: list[int]
     box: list[int]
     strides: list[int]  # of all but the last axis
+
+    @property
+    def element_bytes(self) -> int:
+        return self.dtype.size
 
     @property
     def box_bytes(self) -> int:
@@ -80,7 +83,7 @@ def decode(encoded: bytes) -> DecodedTensorMap | None:
     rank = header >> 12 & 15
     return DecodedTensorMap(
         address,
-        element_bytes=header >> 4 & 255,
+        dtype=MAP_TYPES[header >> 4 & 255],
         swizzle=SWIZZLES[header & 3],
         tf32=bool(header & 4),
         shape=words[:rank],

@@ -1,6 +1,6 @@
 """The Tensor Memory Accelerator: bulk copies in flight.
 
-A copy to shared memory completes on an mbarrier. A copy to global memory completes in a bulk async-group.
+A copy to shared memory completes on an mbarrier. One to global memory, or a reduction, does so in a bulk async-group.
 Each array here has a row for each copy, and `threads` gives the thread that issued it.
 """
 
@@ -18,6 +18,9 @@ from gpukit.sim.engine.regions import ITEMS, Access
 from gpukit.sim.engine.threads import Threads
 from gpukit.sim.units.mbarrier import MbarrierObject, Mbarriers
 from gpukit.targets import VECTOR_BYTES
+
+# Combines 16-byte chunks into the target's, in place of overwriting them.
+Reduction = Callable[[Access, Array], None]
 
 
 class _Items(NamedTuple):
@@ -118,6 +121,7 @@ class _BulkStore:
     operations: Array
     writes: list[_GlobalWrite]
     data: Array  # [copy, chunk], once it has been read
+    reduction: Reduction | None
     is_read: Array = field(init=False)
     is_written: Array = field(init=False)
 
@@ -127,7 +131,7 @@ class _BulkStore:
 
 
 class BulkStores:
-    """The copies to global memory of a batch.
+    """The copies and reductions to global memory of a batch.
 
     Each reads shared memory at the first wait that covers it. It writes at a wait without `.read`, or at the end.
     """
@@ -139,19 +143,22 @@ class BulkStores:
         self.committed = np.zeros(batch.size, np.int64)  # groups, by thread
         batch.at_end.append(self._complete_all)
 
-    def start(self, source: SharedChunks, target: GlobalChunks, threads: Array) -> None:
+    def start(self, source: SharedChunks, target: GlobalChunks, threads: Array, reduction: Reduction | None) -> None:
         batch = self.batch
+        is_atomic = reduction is not None
+        action = "atomic" if is_atomic else "write"
+        on_start = batch.observer.on_bulk_reduction_start if is_atomic else batch.observer.on_bulk_store_start
         operations = start_shared_read(batch, source, threads, used=target.inside > 0)
         writes = []
         for size, positions, rows, addresses in _items_inside(target):
             if isinstance(positions, slice):
                 positions = np.arange(len(rows))
-            for access in batch.memory.locate(batch.pc, "global", addresses, size, threads[rows], "write"):
-                batch.observer.on_bulk_store_start(access)
+            for access in batch.memory.locate(batch.pc, "global", addresses, size, threads[rows], action, is_atomic):
+                on_start(access)
                 writes.append(_GlobalWrite(access, rows[access.positions], positions[access.positions]))
-        _request(batch, "store", target)
+        _request(batch, "atomic" if is_atomic else "store", target)
         data = np.empty(target.addresses.shape, ITEMS[VECTOR_BYTES])
-        store = _BulkStore(source, threads, self.committed[threads], operations, writes, data)
+        store = _BulkStore(source, threads, self.committed[threads], operations, writes, data, reduction)
         self.unread.append(store)
         self.unwritten.append(store)
 
@@ -180,8 +187,16 @@ class BulkStores:
             chosen = rows[write.rows]
             if chosen.any():
                 values = store.data.ravel().view(ITEMS[write.target.size])[write.positions[chosen]]
-                self.batch.memory.complete_write(write.target.part(chosen), values)
+                self._complete(write.target.part(chosen), values, store.reduction)
         store.is_written |= rows
+
+    def _complete(self, target: Access, values: Array, reduction: Reduction | None) -> None:
+        if reduction is None:
+            self.batch.memory.complete_write(target, values)
+            return
+        reduction(target, values)
+        self.batch.memory.changes += 1
+        self.batch.observer.on_bulk_reduction_complete(target)
 
     def _complete_all(self) -> None:
         for store in self.unwritten:

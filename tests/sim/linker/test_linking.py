@@ -119,7 +119,7 @@ def assert_refused(error, statement, cause, before=""):
         "add",
         "vabsdiff4.u32.u32.u32",
         "wgmma.mma_async.sp.sync.aligned.m64n8k32.f32.f16.f16",
-        "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.u32",
+        "cp.reduce.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes.add.u32",
         "cvt.rn.satfinite.e2m1x2.f32",
         "mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32",
         "tcgen05.fence::after_thread_sync",
