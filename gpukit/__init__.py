@@ -37,15 +37,23 @@ __all__ = [
     "transpose",
 ]
 
+_MODULES = {
+    "attention": "gpukit.api.attention",
+    **dict.fromkeys(("ger", "permute", "softmax", "transpose"), "gpukit.api.basic"),
+    **dict.fromkeys(("contract", "conv2d", "einsum", "matmul"), "gpukit.api.contractions"),
+}
+
 if TYPE_CHECKING:
-    from gpukit.api import attention, contract, conv2d, einsum, ger, matmul, permute, softmax, transpose
+    from gpukit.api.attention import attention
+    from gpukit.api.basic import ger, permute, softmax, transpose
+    from gpukit.api.contractions import contract, conv2d, einsum, matmul
 else:
 
     def __getattr__(name: str) -> object:
         """The functions bring in NumPy and every op, so they are imported at first use."""
-        if name not in __all__:
+        if name not in _MODULES:
             raise AttributeError(f"module 'gpukit' has no attribute '{name}'")
-        globals()[name] = function = getattr(importlib.import_module("gpukit.api"), name)
+        globals()[name] = function = getattr(importlib.import_module(_MODULES[name]), name)
         return function
 
     def __dir__() -> list[str]:

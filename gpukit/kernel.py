@@ -197,12 +197,12 @@ class Kernel:
     def _request(self, blocks: int, arguments: dict[str, Any]) -> tuple[KernelRequest, dict[str, Any]]:
         """Splits the arguments into a request, which holds the numbers, and the arrays."""
         arrays = {name: arguments.pop(name, None) for name in self._pointers}
-        return KernelRequest.of(self._built(), blocks, self._pointers, arguments), arrays
+        given = {name: array for name, array in arrays.items() if array is not None}
+        return KernelRequest.of(self._built(), blocks, self._pointers, arguments), given
 
     def _on_host(self, blocks: int, arguments: dict[str, Any]) -> tuple[Plan, Buffers]:
         request, arrays = self._request(blocks, arguments)
-        given = {name: array for name, array in arrays.items() if array is not None}
-        planned, buffers = host.prepare(request, given, None)
+        planned, buffers = host.prepare(request, arrays, None)
         return planned.plan, buffers
 
 

@@ -55,6 +55,10 @@ class ArrayAdapter:
     def is_on_device(self, array: Any) -> bool:
         return not isinstance(array, _ON_HOST) and is_on_cuda(array)
 
+    def is_recorded(self, first: Any, given: dict[str, Any]) -> bool:
+        """Whether autograd or a tracer follows what is done to these arrays, so that a call must be a custom op."""
+        return False
+
     def on_host(self, name: str, array: Any) -> Array:
         """A host array as NumPy's, sharing its memory where it has any. `name` is for messages."""
         if self.is_on_device(array):
@@ -185,15 +189,31 @@ class TorchAdapter(_RuntimeAdapter):
         self._complex = self._torch.complex64
         self._forward_ad = self._torch.autograd.forward_ad
         self._gpukit_dtypes = {theirs: dtype for dtype, theirs in self._torch_dtypes.items()}
+        # Bound once, since every call uses them.
+        self._plain_types = (self._torch.Tensor, self._torch.nn.Parameter)
+        self._is_grad_enabled = self._torch.is_grad_enabled
+        self._count_dispatch_modes = self._torch._C._len_torch_dispatch_stack
+        self._is_jit_tracing = self._torch._C._is_tracing
 
     def is_on_device(self, array: Any) -> bool:
         on_device: bool = array.is_cuda
         return on_device
 
+    def is_recorded(self, first: Any, given: dict[str, Any]) -> bool:
+        """A subclass, such as a fake tensor, may have no memory, and only the dispatcher can ask it what to do."""
+        if type(first) not in self._plain_types or self._count_dispatch_modes() or self._is_jit_tracing():
+            return True
+        if self._is_grad_enabled():
+            for array in given.values():
+                if getattr(array, "requires_grad", False):
+                    return True
+        is_meta: bool = first.is_meta
+        return is_meta
+
     def _check(self, name: str, tensor: Any) -> None:
         """Refuses a tensor whose meaning is more than the values in its memory."""
-        if tensor.requires_grad and self._torch.is_grad_enabled():
-            raise InputError(f"{name} needs a gradient, and gpukit has no backward pass; detach it or use no_grad()")
+        if tensor.requires_grad and self._is_grad_enabled():
+            raise InputError(f"{name} needs a gradient, and this call has none; detach it or use no_grad()")
         if tensor.layout is not self._torch.strided or tensor.is_nested:
             raise InputError(f"{name} is sparse or nested, and gpukit takes only dense tensors")
         if self._forward_ad.unpack_dual(tensor).tangent is not None:
@@ -252,11 +272,13 @@ class TorchAdapter(_RuntimeAdapter):
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
         # PyTorch parses separate extents in half the time of a tuple. With no extents, it needs the empty tuple.
-        tensor = like.new_empty(*(shape or [()]), dtype=self._torch_dtypes[dtype])
+        extents = shape or [()]
+        theirs = self._torch_dtypes[dtype]
+        tensor = like.new_empty(*extents) if theirs is like.dtype else like.new_empty(*extents, dtype=theirs)
         return tensor, tensor.data_ptr()
 
     def scratch(self, like: Any, size: int) -> tuple[Any, int]:
-        tensor = like.new_empty(size, dtype=self._torch_dtypes[U8])
+        tensor = like.new_empty(-(-size // like.itemsize))  # naming a type would take a third as long again
         return tensor, tensor.data_ptr()
 
 

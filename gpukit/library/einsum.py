@@ -1,6 +1,6 @@
 """A call of `einsum`: its checks and its types. All its steps are one Plan, so a warm call is as cheap as any."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpukit.backends.base import Buffers
 from gpukit.backends.driver import DeviceInfo
@@ -20,24 +20,24 @@ from gpukit.plan import Buffer
 from gpukit.runtime.jobs import Job
 from gpukit.runtime.operands import check_output
 
+EINSUM = "einsum"
 MAX_OPERANDS = 63  # as in NumPy
 OPERAND_NAMES = tuple(f"operand {number}" for number in range(MAX_OPERANDS))
 
 
-class EinsumRequest(NamedTuple):
-    """A call of `einsum`."""
+class EinsumRequest(OpRequest):
+    """A call of `einsum`. Its options are its `spec`, the number of its `operands`, and some of `contract`'s."""
 
-    spec: str
-    operands: int  # how many
-    step: OpRequest  # the options, as those of `contract`
+    __slots__ = ()
 
     @property
     def host_counts(self) -> None:
         return None
 
     def plan(self, arrays: Arrays, device: DeviceInfo | None) -> PlannedCall:
-        loops = self._loops(arrays)
-        options = self._options()
+        given = dict(zip(self.names, self.values, strict=True))
+        loops = _loops(given.pop("spec"), given.pop("operands"), arrays)
+        options = _checked_options(given)
         out_dtype = options.pop("out_dtype", None)
         semiring = SEMIRINGS[options.setdefault("semiring", SUM_PROD.name)]
         dtypes = [_checked_type(name, dtype_of(arrays[name])) for name in loops.indices]
@@ -51,7 +51,7 @@ class EinsumRequest(NamedTuple):
             return buffers
 
         def plan_job(problem: AnyProblem, layouts: Layouts) -> Job:
-            return self.step.job(problem, layouts, device)
+            return self.job(problem, layouts, device)
 
         layouts = {OUT: result} | {name: Layout.of(buffer.array) for name, buffer in check(arrays).items()}
         out = LabelledBuffer.of(OUT, loops.output, layouts[OUT])
@@ -60,8 +60,8 @@ class EinsumRequest(NamedTuple):
             for name, indices in loops.indices.items()
         ]
         intermediate = BOOL if semiring.is_logical else common_type(*dtypes, result.dtype)
-        steps = EinsumSteps(options, intermediate, self.step.target(device), plan_job)
-        if semiring is SUM_PROD and self.step.variant is None and _only_moves(operands, out):
+        steps = EinsumSteps(options, intermediate, self.target(device), plan_job)
+        if semiring is SUM_PROD and self.variant is None and _only_moves(operands, out):
             (x,) = operands
             axes = tuple(map(x.axes.index, out.axes))
             steps.add(Permute(dtype=result.dtype, shape=x.layout.shape, axes=axes), {"x": x, "y": out})
@@ -70,22 +70,23 @@ class EinsumRequest(NamedTuple):
         new_outputs = {} if OUT in arrays else {OUT: result}
         return PlannedCall(steps.plan, check, {name: name for name in arrays}, new_outputs, (OUT,), tuple(steps.jobs))
 
-    def _loops(self, arrays: Arrays) -> Loops:
-        spec = parse_einsum(self.spec)
-        if len(spec.operands) != self.operands:
-            raise InputError(f"the number of operands is {len(spec.operands)} in the spec, and {self.operands} here")
-        if self.operands > MAX_OPERANDS:
-            raise InputError(f"einsum has {self.operands} operands, above the limit of {MAX_OPERANDS}")
-        names = OPERAND_NAMES[: self.operands]
-        for name in names:
-            if name not in arrays:
-                raise InputError(f"{name} must be an array, not None")
-        return bind(spec, {name: arrays[name].shape for name in names}, {})
 
-    def _options(self) -> dict[str, Any]:
-        """Those that are set, as a Problem holds them."""
-        given = zip(self.step.names, self.step.values, strict=True)
-        return {name: Contract.options()[name].check(name, value) for name, value in given if value is not None}
+def _loops(text: str, operands: int, arrays: Arrays) -> Loops:
+    spec = parse_einsum(text)
+    if len(spec.operands) != operands:
+        raise InputError(f"the number of operands is {len(spec.operands)} in the spec, and {operands} here")
+    if operands > MAX_OPERANDS:
+        raise InputError(f"einsum has {operands} operands, above the limit of {MAX_OPERANDS}")
+    names = OPERAND_NAMES[:operands]
+    for name in names:
+        if name not in arrays:
+            raise InputError(f"{name} must be an array, not None")
+    return bind(spec, {name: arrays[name].shape for name in names}, {})
+
+
+def _checked_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Those that are set, as a Problem holds them."""
+    return {name: Contract.options()[name].check(name, value) for name, value in given.items() if value is not None}
 
 
 def _checked_type(name: str, dtype: DType) -> DType:

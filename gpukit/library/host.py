@@ -1,5 +1,8 @@
 """A call on arrays in host memory. It copies them to the GPU and back, or else runs on the simulator."""
 
+import itertools
+import sys
+import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,7 +27,7 @@ from gpukit.runtime.operands import check_output
 from gpukit.runtime.simulation_time import long_wait, simulated_seconds
 
 _NO_SANITIZER = replace(OWN_KERNELS, sanitize=False)
-_STACK_LEVEL = 5  # frames from the warning up to the user's line
+_LIBRARIES = ("gpukit", "torch")  # whose frames lie between the user's line and a warning
 _has_warned = False
 
 
@@ -96,8 +99,16 @@ def _warn_that_there_is_no_gpu(planned: PlannedCall) -> None:
     if wait or not _has_warned:
         speed = f"will take {wait} over this call" if wait else "is slow"
         message = f'there is no GPU, so gpukit runs on its simulator, which {speed}; backend="sim" asks for it quietly'
-        warnings.warn(message, SimulatorWarning, _STACK_LEVEL)
+        warnings.warn(message, SimulatorWarning, _users_stack_level())
         _has_warned = True
+
+
+def _users_stack_level() -> int:
+    """The `stacklevel` at which this function's caller names the user's line."""
+    packages = (
+        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _line in traceback.walk_stack(sys._getframe(1))
+    )
+    return 1 + len(list(itertools.takewhile(_LIBRARIES.__contains__, packages)))
 
 
 def _is_swapped_or_unaligned(array: Array) -> bool:

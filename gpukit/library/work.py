@@ -70,9 +70,9 @@ class OpRequest(NamedTuple):
         for name in op.inputs:
             if name not in arrays:
                 raise InputError(f"{name} must be an array, not None")
-        options = {name: _thawed(value) for name, value in zip(self.names, self.values, strict=True)}
+        options = {name: thawed(value) for name, value in zip(self.names, self.values, strict=True)}
         for name in op.required_options:
-            if options[name] is None:
+            if options.get(name) is None:
                 raise InputError(f"{name} must have a value, not None")
         problem = op.create(options, {name: array for name, array in arrays.items() if name != OUT})
         results = tuple(name for name, operand in problem.operands().items() if operand.role != "input")
@@ -154,7 +154,7 @@ class KernelRequest(NamedTuple):
         return PlannedCall(plan, check, names={name: name for name in arrays}, new_outputs={}, results=())
 
 
-class _FrozenMapping(tuple[tuple[Any, Any], ...]):
+class FrozenMapping(tuple[tuple[Any, Any], ...]):
     """A mapping's items, which can be hashed."""
 
     __slots__ = ()
@@ -163,7 +163,7 @@ class _FrozenMapping(tuple[tuple[Any, Any], ...]):
 def frozen(value: Any) -> tuple[Any, ...]:
     """An option that is a list, an array or a mapping, as a tuple that can be part of a prepared call's key."""
     if hasattr(value, "items"):
-        return _FrozenMapping([(key, item if type(item) is int else _exact(item)) for key, item in value.items()])
+        return FrozenMapping([(key, item if type(item) is int else _exact(item)) for key, item in value.items()])
     # A matrix keeps its rows, to be refused: flattened, numpy.pad's pairs would pass for a padding in another order.
     items = value if isinstance(value, list) else np.atleast_1d(np.squeeze(value)).tolist()
     return tuple([item if type(item) is int else _exact(item) for item in items])
@@ -174,5 +174,6 @@ def _exact(item: object) -> int | str:
     return int(item) if isinstance(item, np.integer) else str(item)
 
 
-def _thawed(value: Any) -> Any:
-    return Extents(value) if isinstance(value, _FrozenMapping) else value
+def thawed(value: Any) -> Any:
+    """An option of a request, as a Problem checks it."""
+    return Extents(value) if isinstance(value, FrozenMapping) else value

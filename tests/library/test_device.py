@@ -75,8 +75,8 @@ def test_pytorch(has_torch):
         version = x._version
         gpukit.softmax(torch.zeros_like(x), out=x)
         assert x._version > version
-    with pytest.raises(gpukit.InputError, match="x needs a gradient"):
-        gpukit.transpose(x[:, 1:])
+    with pytest.raises(gpukit.InputError, match="operand 0 needs a gradient"):
+        gpukit.einsum("ij->ji", x[:, 1:])
 
     with torch.autograd.forward_ad.dual_level():
         plain = torch.ones(2, 2)

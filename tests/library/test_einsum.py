@@ -13,7 +13,7 @@ import gpukit
 from gpukit.backends.simulator import OWN_KERNELS, Simulator
 from gpukit.library import host
 from gpukit.library.calls import op_request
-from gpukit.library.einsum import OPERAND_NAMES, EinsumRequest
+from gpukit.library.einsum import EINSUM, OPERAND_NAMES
 from tests.ops.cases import pick
 from tests.ops.contract.oracles import random_einsum, whole_numbers
 from tests.ops.running import normal, scattered
@@ -33,7 +33,7 @@ def sanitized(monkeypatch):
 
 def planned(spec, *shapes, dtype="f2", arch="sm_90"):
     arrays = {name: np.empty(shape, dtype) for name, shape in zip(OPERAND_NAMES, shapes, strict=False)}
-    return EinsumRequest(spec, len(shapes), op_request("contract", None, arch)).plan(arrays, None)
+    return op_request(EINSUM, {"spec": spec, "operands": len(shapes)}, None, arch).plan(arrays, None)
 
 
 def terms(call):

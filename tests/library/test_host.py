@@ -128,8 +128,6 @@ def test_pytorch_cpu_tensors(torch):
     assert gpukit.transpose(torch.empty(0, 3)).shape == (3, 0)
 
     weight = torch.nn.Parameter(torch.ones(3, 3))
-    with pytest.raises(gpukit.InputError, match="b needs a gradient"):
-        gpukit.matmul(weight.detach(), weight)
     loss = (weight * weight).sum()
     with torch.no_grad():
         assert gpukit.ger(2, torch.ones(3), torch.ones(3), weight) is weight
@@ -137,10 +135,12 @@ def test_pytorch_cpu_tensors(torch):
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
-    odd = {"sparse": x.to_sparse(), "on meta": x.to("meta"), "conjugated": torch.ones(2, 2).cfloat().conj()}
+    odd = {"sparse": x.to_sparse(), "conjugated": torch.ones(2, 2).cfloat().conj()}
     for cause, tensor in {**odd, "not supported": x.to(torch.float8_e5m2fnuz)}.items():
         with pytest.raises(gpukit.InputError, match=cause):
             gpukit.transpose(tensor)
+    with pytest.raises(gpukit.InputError, match="b is on meta"):
+        gpukit.matmul(x, x.T.to("meta"))
     with pytest.raises(gpukit.InputError, match="x has no memory of its own"):
         torch.vmap(gpukit.softmax)(x)
 

@@ -1,0 +1,74 @@
+"""Turns a function's call into one of its custom op. `torch.compile` traces this module."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpukit.errors import InputError
+from gpukit.library.adapters import GENERIC, TorchAdapter
+from gpukit.library.pytorch.custom_ops import CUSTOM_OPS, CustomOp
+from gpukit.library.pytorch.gradients import lacking_gradient
+from gpukit.library.work import OUT, frozen, thawed
+from gpukit.ops.options import DTYPE
+
+
+def dispatch(op: str, given: dict[str, Any], options: dict[str, Any]) -> list[Tensor]:
+    """`given` holds the call's arrays, and `options` its options and settings."""
+    custom_op = CUSTOM_OPS[op]
+    for name in custom_op.required:
+        if name not in given:
+            raise InputError(f"{name} must be an array, not None")
+    inputs = {name: _as_input(custom_op, name, array) for name, array in given.items() if name != OUT}
+    if torch.is_grad_enabled():
+        _check_gradients(op, given)
+    if not torch.compiler.is_dynamo_compiling():  # there an option may be a symbol, and is checked when the op runs
+        options = {name: _checked(custom_op, name, value) for name, value in options.items()}
+    results = custom_op({**options, **inputs})
+    if OUT in given:
+        return [_copied_to(given[OUT], results[0]), *results[1:]]
+    return results
+
+
+def _as_input(op: CustomOp, name: str, array: Any) -> Any:
+    """A tensor, or a list of counts."""
+    if isinstance(array, Tensor):
+        return array
+    if name == op.counts_name:
+        counts = array if isinstance(array, list) else [array]
+        if all(type(count) in (int, torch.SymInt) for count in counts):
+            return counts
+    if torch.compiler.is_dynamo_compiling():
+        return torch.as_tensor(np.asarray(array))
+    return TorchAdapter().from_host(GENERIC.on_host(name, array).copy())
+
+
+def _check_gradients(op: str, given: dict[str, Any]) -> None:
+    """Refuses the call if a tensor needs a gradient that it would not get."""
+    needing = [name for name, array in given.items() if isinstance(array, Tensor) and array.requires_grad]
+    if not needing:
+        return
+    lacking = "a call with out" if OUT in given else lacking_gradient(op, given)
+    if torch._C._are_functorch_transforms_active():
+        lacking = "a call under torch.func"
+    if lacking:
+        raise InputError(f"{needing[0]} needs a gradient, and {lacking} has none; detach it or use no_grad()")
+
+
+def _checked(op: CustomOp, name: str, value: Any) -> Any:
+    """The value as the op's Problem would hold it. PyTorch's own refusal of a wrong type takes many lines."""
+    if value is None or name not in op.options or isinstance(value, torch.SymInt | torch.SymFloat):
+        return value
+    return op.options[name].check(name, thawed(value if value.__hash__ else frozen(value)))
+
+
+def _copied_to(out: Any, result: Tensor) -> Tensor:
+    """A custom op's results are new tensors."""
+    if not isinstance(out, Tensor):
+        raise InputError(f"out must be a tensor here, not {type(out).__name__}")
+    if out.dtype != result.dtype:
+        raise InputError(f"out is {DTYPE.check(out.dtype)}, and the result is {DTYPE.check(result.dtype)}")
+    if out.shape != result.shape:
+        raise InputError(f"out has shape {list(out.shape)}, and the result has {list(result.shape)}")
+    return out.copy_(result)
