@@ -46,6 +46,7 @@ class Knob:
     path: str  # such as "tile.rows"
     values: Sequence[object]
     length: int = 0  # if the field is a list of those values
+    implied: object = None  # the value that it takes if it is not named, where the other fields allow no other
 
     def value_in(self, config: object) -> Any:
         return reduce(getattr, self.path.split("."), config)

@@ -105,6 +105,9 @@ def changed_config(job: Job, settings: Settings) -> Job:
         value = knob.parse(key, keys[key])
         job = replace(job, config=knob.turned(job.config, value))
         applied[key] = value_text(value)
+    for key, knob in knobs_of(job).by_key.items():
+        if knob.implied is not None and key not in keys:
+            job = replace(job, config=knob.turned(job.config, knob.implied))
     return replace(job, set=applied)
 
 

@@ -3,7 +3,7 @@
 The verbs are those of CUTLASS's `PipelineTmaAsync`.
 """
 
-from gpukit.dtypes import I32, U64
+from gpukit.dtypes import I32, U32, U64
 from gpukit.ptx import hopper
 from gpukit.ptx.builder import Kernel
 from gpukit.ptx.hopper import MBarrier
@@ -17,9 +17,10 @@ class Pipeline:
     Each thread keeps its own place in the ring.
     """
 
-    def __init__(self, k: Kernel, name: str, stages: int, copying_threads: int = 0) -> None:
-        """`copying_threads` also fill each stage, by cp.async."""
+    def __init__(self, k: Kernel, name: str, stages: int, copying_threads: int = 0, readers: int = 0) -> None:
+        """`copying_threads` also fill each stage, by cp.async. `readers` consumer warps read it, or else all."""
         self.k = k
+        self._readers = readers or (k.threads - WARPGROUP) // WARP
         self._full_arrivals = 1 + copying_threads
         self.stages = stages
         self._barriers = k.shared(f"{name}_barriers", U64, 2 * stages)
@@ -42,10 +43,9 @@ class Pipeline:
 
     def initialise(self) -> None:
         """For one thread to call, before the block's first barrier."""
-        consumer_warps = (self.k.threads - WARPGROUP) // WARP
         for stage in range(self.stages):
             self._full(stage).initialise(self._full_arrivals)
-            self._empty(stage).initialise(consumer_warps * self.k.cluster)
+            self._empty(stage).initialise(self._readers * self.k.cluster)
 
     def producer_acquire(self) -> Value:
         """Waits for the next stage to be empty, and returns it. On the first lap, that is at once."""
@@ -70,6 +70,13 @@ class Pipeline:
         """Waits for the next stage to be full, and returns it."""
         self._full(self._stage).wait(self._parity)
         return self._advance()
+
+    def consumer_skip(self, count: Value) -> None:
+        """Moves past stages that other warps read. They must have waited for them all before this one waits again,
+        since a parity cannot tell one lap from the last but one."""
+        ahead = (self._stage + count).to(U32)
+        self._stage.set((ahead % self.stages).to(I32))
+        self._parity ^= (ahead // self.stages % 2).to(I32)
 
     def consumer_release(self, stage: Value, where: Condition = None) -> None:
         """Says that this warp has finished reading the stage. In a cluster, every block's producer is told."""

@@ -134,6 +134,13 @@ class PingPong:
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Waits for this warpgroup's turn, and afterwards passes it on."""
-        self._barrier(self._own, wait=True)
+        self.wait()
         yield
+        self.hand_over()
+
+    def wait(self) -> None:
+        """Waits until the warpgroup before this one hands over."""
+        self._barrier(self._own, wait=True)
+
+    def hand_over(self) -> None:
         self._barrier(self._next.to(self._own.dtype), wait=False)

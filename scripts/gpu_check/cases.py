@@ -51,6 +51,8 @@ PROBLEMS = {
         "attention --variant wgmma --heads 140 --seq 70 --causal",  # more tiles than SMs, drawn from a counter
         "matmul --variant wgmma --dtype f16 --m 1000 --n 1016 --k 520",  # in clusters
         "matmul --variant wgmma --dtype bf16 --m 200 --n 201 --k 840 --bias --activation gelu --set splits=3",
+        # Over 396 tiles, so that each block's first warpgroup has a second turn.
+        "matmul --variant wgmma --dtype f16 --m 2000 --n 4904 --k 328 --bias --activation gelu --set ping_pong=true",
         "matmul --variant wgmma --dtype f32 --precision tf32 --m 136 --n 200 --k 300 --beta 1",
         "matmul --variant wgmma --dtype i8 --trans-b --m 136 --n 200 --k 1200",
         "matmul --variant wgmma --dtype e4m3 --trans-b --m 136 --n 200 --k 1200 --scale-a 1x128 --scale-b 128x128",

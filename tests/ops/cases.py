@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from gpukit.ops import OPS
 from gpukit.ops.attention.kernels.spec import Tiles
+from gpukit.ops.contract.kernels.spec import Tile
 from gpukit.ops.softmax.row import Share
 from tests.ops.running import as_if_large, configured, job_for
 
@@ -69,7 +70,7 @@ SMALL = [
 ]
 
 # The only refusals that a dtype or a target may meet there.
-LACKS = r"bf16 arithmetic needs sm_80|the \w+ variant needs (f16 or bf16|sm_\d+)"
+LACKS = r"(bf16 arithmetic|a bf16 result) needs sm_80|the \w+ variant needs (f16 or bf16|sm_\d+)"
 
 # One for each kernel and each path through it, with several blocks, every loop and ring wrapped, and a tail.
 # They are run with the warps in every order, with every tuning candidate, and with each barrier and wait deleted.
@@ -161,6 +162,9 @@ KERNELS = [
     ),
     case("matmul", dtype="f16", m=72, n=135, k=136, trans_b=True, variant="wgmma").noting(
         spare=setup_fence("gemm_sm90") | {("cp.async.bulk.wait_group.read", "gemm_sm90 > consumer"): "no TMA stores"}
+    ),
+    case("matmul", dtype="f16", m=136, n=40, k=200, variant="wgmma").noting(
+        spare=setup_fence("gemm_sm90"), config={"ping_pong": True, "tile": Tile(64, 64, 64, 3, 64, 64)}
     ),
     case("conv2d", dtype="f16", shape=(1, 9, 9, 64), filter=(3, 3, 64), padding=(1,), variant="wgmma").noting(
         spare=setup_fence("gemm_sm90") | LAST_COPIES | GATHER_FENCE

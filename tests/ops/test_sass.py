@@ -7,7 +7,7 @@ import pytest
 
 from gpukit.backends import ptxas
 from gpukit.backends.setmaxnreg import registers_needed
-from gpukit.ops.contract.heuristics.warpgroup_tiles import WARPGROUP_TILES
+from gpukit.ops.contract.heuristics.warpgroup_tiles import PING_PONG_TILES, WARPGROUP_TILES
 from gpukit.targets import SM_REGISTERS
 from tests.ops.cases import LIMITS
 from tests.ops.running import configured, job_for
@@ -49,22 +49,32 @@ def disassemble(request, monkeypatch, nvdisasm, tmp_path):
     return disassemble
 
 
-def check_pipelined(sass, columns):
-    """One wait for a step's four products, and one after the last step."""
-    assert sass.count(f"HGMMA.64x{columns}x16") == 4
+def products_in_a_step(config):
+    return 4 * (config.tile.rows // 64 if config.ping_pong else 1)
+
+
+def check_pipelined(sass, config):
+    """One wait for a step's products, and one after the last step."""
+    assert sass.count(f"HGMMA.64x{config.tile.columns}x16") == products_in_a_step(config)
     assert sass.count("WARPGROUP.DEPBAR") == 2
 
 
 @pytest.mark.parametrize("options", MATMULS.values(), ids=MATMULS)
 def test_matmul(disassemble, options):
     job = job_for("matmul", **LARGE, **options)
-    check_pipelined(disassemble(job), 256)
+    check_pipelined(disassemble(job), job.config)
 
 
 @pytest.mark.parametrize("tile", WARPGROUP_TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
 def test_every_matmul_tile(disassemble, tile):
     job = configured(job_for("matmul", **LARGE, dtype="f16"), tile=tile, cluster=1)
-    check_pipelined(disassemble(job), tile.columns)
+    check_pipelined(disassemble(job), job.config)
+
+
+def test_the_largest_ping_pong_tile_has_room_for_the_longest_epilogue(disassemble):
+    job = job_for("matmul", **LARGE, dtype="f16", beta=1.0, bias=True, activation="gelu")
+    job = configured(job, tile=PING_PONG_TILES[0], ping_pong=True)
+    check_pipelined(disassemble(job), job.config)
 
 
 @pytest.mark.parametrize("options", ATTENTION, ids=lambda options: "-".join(map(str, options.values())))
@@ -99,7 +109,7 @@ def test_every_type_and_shape_has_its_wgmma_with_no_spill_or_wait(name, compiler
     (assembly,) = (each for each, ptx in zip(job.assemblies(), job.ptx, strict=True) if "wgmma.mma_async" in ptx)
     sass = ptxas.disassemble(assembly.cubin, nvdisasm)
     assert (assembly.spill_bytes, assembly.warnings) == (0, ())
-    assert sass.count(opcode) == 4 and sass.count("WARPGROUP.DEPBAR") <= 2
+    assert sass.count(opcode) == products_in_a_step(job.config) and sass.count("WARPGROUP.DEPBAR") <= 2
 
 
 @pytest.mark.parametrize(

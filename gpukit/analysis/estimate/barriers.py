@@ -45,6 +45,9 @@ class BlockBarriers:
                 barrier = self._mbarriers[event.barrier]
                 # A first wait for parity 1 is for the phase before the first, and so passes at once.
                 phase = barrier.next_wait.get(warp, -event.amount)
+                # A warp may have sat out some phases. Its parity then picks the one that last ended, or the next.
+                phase = max(phase, len(barrier.ends) - 1)
+                phase += (phase + event.amount) % 2
                 barrier.next_wait[warp] = phase + 1
                 return self._wait(warp, barrier, phase)
             case "cluster.wait":

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 
 from gpukit.ops.contract.heuristics.config import ContractConfig, ContractionTask
+from gpukit.ops.contract.heuristics.operand_paths import WgmmaPaths
+from gpukit.ops.contract.heuristics.warpgroup_tiles import ping_pong_obstacle
 from gpukit.ops.contract.kernels.spec import Tile
 from gpukit.ops.knobs import INDEX_BITS, SWITCH, Knob, Knobs, powers_of_two
 from gpukit.ptx.tensor_cores import mma_k
@@ -85,6 +87,7 @@ def _mma(task: ContractionTask, config: ContractConfig) -> Knobs:
 def _wgmma(task: ContractionTask, config: ContractConfig) -> Knobs:
     tile = config.tile
     panel = panel_columns(task.nest.sources[0].dtype)
+    must_cooperate = ping_pong_obstacle(WgmmaPaths.of(task), tile)
     return Knobs.of(
         Knob("tile.rows", (64, 128, 192)),
         Knob("tile.columns", (64, 128, 192, 256)),
@@ -92,6 +95,7 @@ def _wgmma(task: ContractionTask, config: ContractConfig) -> Knobs:
         _STAGES,
         Knob("cluster", (1, 2, 4)),
         Knob("splits", range(1, 65)),
+        Knob("ping_pong", SWITCH, implied=False if must_cooperate else None),
         needs={"at most 192 columns for 192 rows, to fit the registers": tile.rows < 192 or tile.columns <= 192},
     )
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gpukit.dtypes import F32
 from gpukit.ops.contract.heuristics.operand_paths import WgmmaPaths
-from gpukit.ops.contract.heuristics.warpgroup_tiles import most_columns
+from gpukit.ops.contract.heuristics.warpgroup_tiles import most_columns, ping_pong_obstacle
 from gpukit.ops.contract.kernels.sm90 import gemm_sm90
 from gpukit.ops.contract.kernels.split_k import TILE_RESULTS, merge_tiles
 from gpukit.ops.contract.lowering import Arguments, Lowering
@@ -27,10 +27,13 @@ def plan_sm90(lowering: Lowering, paths: WgmmaPaths, addresses: Mapping[str, Add
     require(tile.columns <= most_columns(nest), f"at most {most_columns(nest)} columns")
     if paths.gathers_left:
         require(tile.depth == panel and tile.rows <= 128, f"a depth of {panel} and at most 128 rows, to gather")
+    if config.ping_pong:
+        need = ping_pong_obstacle(paths, tile)
+        require(not need, str(need))
 
     widths = {nest.rows[-1]: 2, nest.columns[-1]: 2, nest.depth[-1]: VECTOR_BYTES}
     spec = lowering.spec(widths, tile.depth)
-    tiles, order = lowering.grouped_order()
+    tiles, order = _without_last_spares(lowering)
     clusters = larger(lowering.target.gpu.sms // cluster, 1)
     arguments = lowering.arguments() | order
     arguments |= {"tiles": tiles, **addresses}
@@ -47,9 +50,19 @@ def plan_sm90(lowering: Lowering, paths: WgmmaPaths, addresses: Mapping[str, Add
         scratch = {"partial_y": split_tiles * splits * area * spec.working.size}
         merge = Plan((built.launch(split_tiles * (area // TILE_RESULTS), arguments),), scratch)
 
-    built = gemm_sm90(spec, tile, cluster, paths.by_tma)
+    built = gemm_sm90(spec, tile, cluster, paths.by_tma, config.ping_pong)
     maps = _tensor_maps(lowering, paths, addresses)
     return Plan((built.launch(smaller(tiles, clusters) * cluster, arguments | maps),)) + merge
+
+
+def _without_last_spares(lowering: Lowering) -> tuple[int, Arguments]:
+    """The grouped order. Its spare tiles end each batch, so the last batch's need not be dealt out, or split."""
+    nest = lowering.nest
+    tile = lowering.config.tile
+    tiles, order = lowering.grouped_order()
+    down = ceil_div(nest.count(nest.rows), tile.rows * lowering.config.cluster)
+    across = ceil_div(nest.count(nest.columns), tile.columns)
+    return tiles - tiles // nest.count(nest.batch) + down * across, order
 
 
 def _tensor_maps(lowering: Lowering, paths: WgmmaPaths, addresses: Mapping[str, AddressOf]) -> Arguments:

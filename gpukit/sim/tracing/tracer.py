@@ -118,6 +118,7 @@ class _Tracer:
         self.back_keys = {header: (*self.keys[header][:-1], len(self.keys)) for header in self.graph.bodies}
         self.waiting: dict[tuple[int, ...], tuple[int, Array]] = {}  # by key: a basic block, and a mask of threads
         self.running: dict[int, _RunningLoop] = {}
+        self.last_present: dict[int, Array] = {}  # by loop: the first block's warps that last skipped part of it
         self.induction: dict[int, InductionVariables] = {}
 
     def run(self) -> Trace:
@@ -259,9 +260,15 @@ class _Tracer:
         present = group.bits != 0
         sampled = (trace.visits - state.visits_before_sample) * present.reshape(-1, self.warps)
         trace.visits += sampled * repeats[:, None]
-        self._record(present, SampleEnd(loop, float(repeats[0])))
+        self._record(present, SampleEnd(loop, float(repeats[0]) * self._turns(loop, present[: self.warps])))
         if len(trace.requests) > state.first_request:
             trace.requests.append(SkippedRequests(state.first_request, float(repeats[members.any(axis=1)].mean())))
+
+    def _turns(self, loop: int, present: Array) -> int:
+        """2 if other warps ran the loop last time, as in ping-pong. These warps then waited for what those skipped."""
+        previous = self.last_present.get(loop, present)
+        self.last_present[loop] = present
+        return 2 if previous.any() and not (previous & present).any() else 1
 
 
 def _decode_probes(slicer: Slicer) -> tuple[dict[int, Probe], list[int]]:

@@ -8,6 +8,7 @@ from gpukit.analysis.estimate.model import estimate_job, estimate_plan
 from gpukit.errors import NoEstimateError
 from gpukit.ops.contract.kernels.spec import Tile
 from gpukit.plan import Buffer, Plan
+from gpukit.sim.tracing import tracer
 from gpukit.targets import gpu_named
 from tests.analysis.estimate.kernels import chains, estimated, loop
 from tests.ops.running import configured, job_for
@@ -38,6 +39,15 @@ def test_too_few_stages_show_though_every_count_is_the_same():
     assert few.us > 1.2 * enough.us > 1.2 * 2 * 4096**3 / 989e6
     assert enough.lines[0].instruction.startswith("wgmma.mma_async")
     assert few.lines[0].instruction.startswith("mbarrier.try_wait")
+
+
+def test_warpgroups_that_take_turns_also_wait_for_the_steps_that_the_other_skipped(monkeypatch):
+    job = job_for("matmul", **GEMM | {"m": 2048, "n": 2048})
+    job = configured(job, tile=Tile(64, 64, 64, 2, 64, 64), cluster=1, splits=1, ping_pong=True)
+    sampled = estimate_job(job)
+    monkeypatch.setattr(tracer, "_PIPELINE_WAITS", 1000)
+    monkeypatch.setattr(model, "cached", lambda kind, key, build: build())
+    assert sampled.limit == "latency" and sampled.us == pytest.approx(estimate_job(job).us, rel=0.1)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])

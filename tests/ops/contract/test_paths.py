@@ -46,6 +46,14 @@ def test_long_sums_and_ragged_waves_keep_nine_sms_in_ten_busy(m, n, k):
     assert (whole + parts / splits) / (busiest * clusters) >= 0.9
 
 
+@pytest.mark.parametrize("n", [50257, 50304])  # stored by the lanes, and by the TMA
+def test_more_than_2_to_the_31_results_stay_on_wgmma(n):
+    """It is the kernel of a smaller problem, which numbers tiles and never results."""
+    large, smaller = (job_for("matmul", m=m, n=n, k=768, trans_b=True, **H100) for m in (2**16, 2**13))
+    assert large.config.variant == "wgmma" and large.ptx == smaller.ptx
+    assert "outputs" not in [parameter.name for parameter in large.plan.launches[0].entry.parameters]
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_odd_operands_are_repacked_only_where_that_pays(arch):
     large, skinny = (job_for("matmul", dtype="f16", m=m, n=4097, k=4099, arch=arch) for m in (4095, 16))

@@ -121,6 +121,7 @@ def test_a_sum_that_could_pass_i32_stays_off_the_tensor_cores():
     ("error", "message", "arrays", "options"),
     [
         (UnsupportedError, "needs sm_89", {}, {"dtype": "e4m3", "arch": "sm_80"}),
+        (UnsupportedError, "by default.*make out_dtype f16", {}, {"dtype": "i8", "scale_a": "row", "arch": "sm_75"}),
         (UnsupportedError, "fp8 multiplies only fp8", {}, {"dtype": "e4m3", "b_dtype": "bf16"}),
         (UnsupportedError, "result cannot be e4m3", {}, {"dtype": "e4m3", "out_dtype": "e4m3"}),
         (UnsupportedError, "result cannot be i32", {}, {"dtype": "i8", "scale_a": "row", "out_dtype": "i32"}),

@@ -200,8 +200,12 @@ class LoopNest:
         return axes, Layout(operand.dtype, shape, strides, operand.align)
 
     def reach(self) -> int:
-        """The largest number that a kernel's indices must hold. A split depth's last parts may overshoot."""
-        most = larger(self.count(self.outputs), 2 * self.count(self.depth))
+        """The largest number that a kernel's indices must hold."""
+        return larger(self.count(self.outputs), self.reach_of_a_sum())
+
+    def reach_of_a_sum(self) -> int:
+        """The same, for the indices within one result's sum. A split depth's last parts may overshoot."""
+        most = 2 * self.count(self.depth)
         for operand in self.operands.values():
             for gather in operand.gathers:
                 length = gather.extent if (period := gather.period) is None else larger(gather.extent, period)

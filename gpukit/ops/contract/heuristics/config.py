@@ -42,6 +42,7 @@ class ContractConfig(Config):
     cluster: int = 1  # blocks that share their columns, for wgmma
     index_bits: int = 32
     repack: bool = False  # for mma: whether a source that is slow to load is copied first
+    ping_pong: bool = False  # for wgmma: whether each consumer warpgroup takes whole tiles, in turn
 
     @property
     def on_tensor_cores(self) -> bool:

@@ -3,13 +3,15 @@
 import numpy as np
 
 from gpukit.dtypes import F32, F64, I32, DType
+from gpukit.ops.contract.frontend.loop_nest import LoopNest
 from gpukit.ops.contract.frontend.semirings import SUM_PROD
 from gpukit.ops.contract.heuristics.config import ContractionTask
 from gpukit.ops.contract.heuristics.operand_paths import WgmmaPaths
 from gpukit.ptx.tensor_cores import OPERAND_TYPES, can_multiply
+from gpukit.sizes import ceil_div, larger
 from gpukit.targets import Feature
 from gpukit.tiles.indexing import index_bits
-from gpukit.tiles.mma import multiplied_types
+from gpukit.tiles.mma import WGMMA_M, multiplied_types
 
 
 def simt_obstacle(task: ContractionTask) -> str | None:
@@ -36,6 +38,13 @@ def _largest(dtype: DType) -> int:
     return max(-limits.min, limits.max)
 
 
+def _wgmma_reach(nest: LoopNest) -> int:
+    """It numbers its tiles, spare ones included, and not its results."""
+    rows, columns = nest.count(nest.rows), nest.count(nest.columns)
+    smallest_tiles = nest.count(nest.batch) * ceil_div(rows, WGMMA_M) * ceil_div(columns, WGMMA_M)
+    return larger(larger(rows, columns), larger(2 * smallest_tiles, nest.reach_of_a_sum()))
+
+
 def wgmma_obstacle(task: ContractionTask) -> str | None:
     nest = task.nest
     if not task.target.has(Feature.WGMMA):
@@ -47,8 +56,8 @@ def wgmma_obstacle(task: ContractionTask) -> str | None:
         return need
     if not (nest.rows and nest.columns and nest.count(nest.depth) > 1):
         return "rows, columns and a depth"
-    if index_bits(nest.reach()) > 32:
-        return "fewer than 2^31 results"
+    if index_bits(_wgmma_reach(nest)) > 32:
+        return "fewer than 2^31 rows and columns, and 2^30 terms and tiles"
     if any(address.offset for address in task.addresses.values()):
         return "operands that start their buffers"
     return WgmmaPaths.of(task).obstacle

@@ -1,9 +1,10 @@
-"""Picks the tile of the wgmma kernel, its cluster, and how to split its last wave."""
+"""Picks the tile of the wgmma kernel, its schedule and its cluster, and how to split its last wave."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from gpukit.ops.contract.frontend.contraction import SCALE_BLOCK
+from gpukit.ops.contract.frontend.contraction import SCALE_BLOCK, scale_name
 from gpukit.ops.contract.frontend.loop_nest import LoopNest
 from gpukit.ops.contract.heuristics.block_tiles import step_cost
 from gpukit.ops.contract.heuristics.config import ContractConfig, ContractionTask, promotes, tile_count
@@ -22,14 +23,22 @@ WARPGROUP_TILES = (
     Tile(128, 64, 64, 8, 64, 64),
     Tile(64, 64, 64, 8, 64, 64),
 )
+PING_PONG_TILES = (
+    Tile(128, 192, 64, 4, 128, 192),
+    Tile(128, 128, 64, 4, 128, 128),
+)
 MOST_SPLITS = 16  # one thread adds up all the parts of a result
 _FEWEST_STEPS = 4  # in a part
 # In the units of `step_cost`, of which about 44 make a cycle.
 _MERGE_LAUNCH_COST = 260_000
 _PARTIAL_SUM_COST = 11  # for an SM to store one, and to read it again
-_PANEL_ROW_COST = 3.4  # for the whole GPU to read 128 bytes from memory
-_EXPOSED_SHARE = 0.1  # of the products or the reading, whichever is shorter, that the other does not hide
-_LEAST_SPLIT_GAIN = 1.05  # that is worth a second kernel and its scratch
+_RESULT_COST = 2  # to store one of 16 bits. A wider one takes about three times as long
+_LANE_STORE_COST = 2  # more, without the TMA
+_ADDEND_COST = 6
+_ACTIVATION_COST = 6  # of one that has an exponential
+_PANEL_ROW_COST = 3.4  # for the whole GPU to move 128 bytes to or from memory
+_EXPOSED_SHARE = 0.1  # of the SM's work or the memory's, whichever is shorter, that the other does not hide
+_LEAST_GAIN = 1.05  # that is worth split-K's second kernel, or the greater traffic of ping-pong's smaller tiles
 
 
 def most_columns(nest: LoopNest) -> int:
@@ -40,53 +49,99 @@ def most_columns(nest: LoopNest) -> int:
     return 192 if promotes(nest) else 256
 
 
-def fitting_tiles(nest: LoopNest) -> list[Tile]:
-    depth = panel_columns(nest.sources[0].dtype)
-    return [replace(tile, depth=depth) for tile in WARPGROUP_TILES if tile.columns <= most_columns(nest)]
+def ping_pong_obstacle(paths: WgmmaPaths, tile: Tile) -> str | None:
+    """One warpgroup's registers must hold the whole tile. Promotion would need it twice."""
+    if promotes(paths.nest):
+        return "ping_pong=false, for fp8 or for scales that change along k"
+    most = 128 * (128 if paths.gathers_left else 192)
+    if tile.rows > 128 or tile.rows * tile.columns > most:
+        return f"at most 128 rows and {most} results in a tile, for ping_pong"
+    return None
 
 
-def _time(nest: LoopNest, tile: Tile, splits: int, sms: int) -> float:
-    """A model of the busiest SM's time. More SMs gain little once the memory is the limit."""
-    steps = ceil_div(nest.count(nest.depth), tile.depth)
-    full_waves, rest = divmod(tile_count(nest, tile) - 1, sms)
-    rounds = ceil_div((rest + 1) * splits, sms)
-    products = (full_waves * steps + rounds * ceil_div(steps, splits)) * step_cost(tile, "wgmma")
-    sides = nest.count(nest.rows) + nest.count(nest.columns)
-    reading = nest.count(nest.batch) * sides * steps * _PANEL_ROW_COST
-    time = max(products, reading) + _EXPOSED_SHARE * min(products, reading)
-    if splits == 1:
-        return time
-    area = min(tile.rows, nest.count(nest.rows)) * tile.columns
-    return (time + _MERGE_LAUNCH_COST + rounds * area * _PARTIAL_SUM_COST) * _LEAST_SPLIT_GAIN
+@dataclass(frozen=True)
+class _Chooser:
+    task: ContractionTask
+    paths: WgmmaPaths
 
+    @classmethod
+    def of(cls, task: ContractionTask) -> "_Chooser":
+        return cls(task, WgmmaPaths.of(task))
 
-def _most_splits(nest: LoopNest, tile: Tile) -> int:
-    return min(MOST_SPLITS, max(nest.count(nest.depth) // (tile.depth * _FEWEST_STEPS), 1))
+    def ranked(self) -> list[ContractConfig]:
+        """A Config for each tile of each schedule, the one with which the busiest SM ends soonest first."""
+        nest = self.paths.nest
+        depth = panel_columns(nest.sources[0].dtype)
+        tiles = [(tile, False) for tile in WARPGROUP_TILES if tile.columns <= most_columns(nest)]
+        tiles += [(tile, True) for tile in PING_PONG_TILES if self._fits_a_warpgroup(tile)]
+        unsplit = (ContractConfig("wgmma", replace(tile, depth=depth), ping_pong=turns) for tile, turns in tiles)
+        return sorted((self._clustered(self._split(config)) for config in unsplit), key=self._time)
 
+    def most_splits(self, tile: Tile) -> int:
+        nest = self.paths.nest
+        return min(MOST_SPLITS, max(nest.count(nest.depth) // (tile.depth * _FEWEST_STEPS), 1))
 
-def _configured(nest: LoopNest, tile: Tile, sms: int) -> ContractConfig:
-    """Blocks pair up if they fill the chip, and few are left over."""
-    splits = min(range(1, _most_splits(nest, tile) + 1), key=lambda splits: _time(nest, tile, splits, sms))
-    down = ceil_div(nest.count(nest.rows), tile.rows)
-    pairs_well = (down % 2 == 0 or down > 32) and 2 * tile_count(nest, tile) * splits > sms
-    return ContractConfig("wgmma", tile, splits=splits, cluster=2 if pairs_well else 1)
+    def _fits_a_warpgroup(self, tile: Tile) -> bool:
+        """Beside the widest tile's sums, there are no registers for scales, or for c and the lanes' own stores."""
+        operands = self.paths.nest.operands
+        has_scales = any(scale_name(name) in operands for name in (self.paths.nest.left, self.paths.nest.right))
+        is_crowded = has_scales or ("c" in operands and "y" not in self.paths.by_tma)
+        return not ping_pong_obstacle(self.paths, tile) and not (is_crowded and tile.columns > 128)
 
+    def _split(self, config: ContractConfig) -> ContractConfig:
+        counts = range(1, self.most_splits(config.tile) + 1)
+        return min((replace(config, splits=splits) for splits in counts), key=self._time)
 
-def _by_tile(task: ContractionTask) -> list[ContractConfig]:
-    """A Config for each tile, the one with which the busiest SM ends soonest first."""
-    nest = WgmmaPaths.of(task).nest
-    sms = task.target.gpu.sms
-    configs = [_configured(nest, tile, sms) for tile in fitting_tiles(nest)]
-    return sorted(configs, key=lambda config: _time(nest, config.tile, config.splits, sms))
+    def _clustered(self, config: ContractConfig) -> ContractConfig:
+        """Blocks pair up if they fill the chip, and few are left over."""
+        nest = self.paths.nest
+        down = ceil_div(nest.count(nest.rows), config.tile.rows)
+        fills = 2 * tile_count(nest, config.tile) * config.splits > self.task.target.gpu.sms
+        return replace(config, cluster=2 if (down % 2 == 0 or down > 32) and fills else 1)
+
+    @cached_property
+    def _result_cost(self) -> float:
+        """What the epilogue of one result costs an SM."""
+        operands = self.paths.nest.operands
+        cost = _RESULT_COST * (1 if operands["y"].dtype.size <= 2 else 3)
+        cost += _LANE_STORE_COST * ("y" not in self.paths.by_tma)
+        cost += _ADDEND_COST * ("c" in operands)
+        return cost + _ACTIVATION_COST * (self.task.contraction.epilogue.activation not in (None, "relu"))
+
+    def _time(self, config: ContractConfig) -> float:
+        """A model of the busiest SM's time. More SMs gain little once the memory is the limit."""
+        nest = self.paths.nest
+        tile = config.tile
+        sms = self.task.target.gpu.sms
+        steps = ceil_div(nest.count(nest.depth), tile.depth)
+        area = min(tile.rows, nest.count(nest.rows)) * tile.columns
+        full_waves, rest = divmod(tile_count(nest, tile) - 1, sms)
+        rounds = ceil_div((rest + 1) * config.splits, sms)
+        products = (full_waves * steps + rounds * ceil_div(steps, config.splits)) * step_cost(tile, "wgmma")
+        epilogue = area * self._result_cost
+        epilogues = (full_waves + 1) * epilogue
+        if config.ping_pong:  # one warpgroup takes twice as long over an epilogue, and the last one is not hidden
+            work = max(products + 2 * epilogue, products / 2 + epilogues + epilogue)
+        else:
+            work = products + epilogues
+
+        sides = nest.count(nest.rows) + nest.count(nest.columns)
+        written = nest.count(nest.outputs) / panel_columns(nest.operands["y"].dtype)
+        memory = (nest.count(nest.batch) * sides * steps + written) * _PANEL_ROW_COST
+        time = max(work, memory) + _EXPOSED_SHARE * min(work, memory)
+        if config.splits > 1:
+            time = (time + _MERGE_LAUNCH_COST + rounds * area * _PARTIAL_SUM_COST) * _LEAST_GAIN
+        return time * (_LEAST_GAIN if config.ping_pong else 1)
 
 
 def configure_wgmma(task: ContractionTask) -> ContractConfig:
-    return _by_tile(task)[0]
+    return _Chooser.of(task).ranked()[0]
 
 
 def wgmma_candidates(task: ContractionTask) -> Iterator[ContractConfig]:
-    nest = WgmmaPaths.of(task).nest
-    for config in _by_tile(task):
+    chooser = _Chooser.of(task)
+    for config in chooser.ranked():
         yield from (replace(config, cluster=size) for size in (1, 2))
-        filling = min(task.target.gpu.sms // tile_count(nest, config.tile), _most_splits(nest, config.tile))
+        tiles = tile_count(chooser.paths.nest, config.tile)
+        filling = min(task.target.gpu.sms // tiles, chooser.most_splits(config.tile))
         yield from (replace(config, splits=splits) for splits in {1, max(filling, 1)} - {config.splits})

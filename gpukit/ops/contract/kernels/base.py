@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpukit.dtypes import I32, I64, DType
+from gpukit.dtypes import I32, I64, U32, DType
 from gpukit.ops.contract.frontend.loop_nest import Group
 from gpukit.ops.contract.kernels.accumulation import accumulation
 from gpukit.ops.contract.kernels.spec import NestSpec, OperandSpec, Steps
@@ -113,19 +113,39 @@ class ContractionKernel:
         start = split * length
         return tile, SplitK(split, start, minimum(start + length, self.total("depth")))
 
-    def grouped_tile(self, number: Value, rows: int, columns: int) -> tuple[Position, Value, Value]:
+    def grouped_tile(
+        self, number: Value, rows: int, columns: int, spares_last: bool = False
+    ) -> tuple[Position, Value, Value]:
         """A tile's batch, first row and first column, in Triton's grouped order (CUTLASS's rasterisation).
 
         Tiles go down `group_m` rows of tiles before they go across, so those that run together share their operands
-        in L2. The last group may have some that lie past the end.
+        in L2. The last group may have some that lie past the end. With `spares_last`, those follow all the others.
         """
         # Exported kernels know these parameters as "band" and "bands", so the names stay.
         group_m = self.divisor("band", "row tiles that run together: any number from 1")
         number, row_in_group = group_m.divide(number)
         number, column = self.divisor("column_tiles", f"ceil(columns / {columns})").divide(number)
         batch, group = self.divisor("bands", "ceil(row tiles / band)").divide(number)
-        row = group * group_m.value.to(self.index) + row_in_group
+        height = group_m.value.to(self.index)
+        first = group * height
+        if spares_last:
+            row_in_group, column = self._in_short_group(first, height, row_in_group, column, rows, columns)
+        row = first + row_in_group
         return Position(self.locate(self.spec.batch, batch)), row * rows, column * columns
+
+    def _in_short_group(
+        self, first: Value, height: Value, row: Value, column: Value, rows: int, columns: int
+    ) -> tuple[Value, Value]:
+        """Deals a group's tiles out again, if fewer than `height` rows of tiles are left from the `first`."""
+        k = self.k
+        rows_left = (self.total("rows") + (rows - 1)).to(U32) // rows - first.to(U32)
+        row, column = k.var(row), k.var(column)
+        with k.when(rows_left < height.to(U32)):
+            place = (column * height + row).to(U32)
+            column.set((place // rows_left).to(I32))
+            is_spare = column >= ((self.total("columns") + (columns - 1)).to(U32) // columns).to(I32)
+            row.set(select(is_spare, rows_left, place % rows_left).to(I32))
+        return row, column
 
     def accumulator(self) -> tuple[Var, ...]:
         """The registers of one result, holding an empty sum."""

@@ -1,13 +1,15 @@
-"""A matrix product on wgmma: the persistent, warp-specialised, cooperative GEMM of CUTLASS 3.
+"""A matrix product on wgmma: the persistent, warp-specialised GEMM of CUTLASS 3, in both its schedules.
 
-One producer thread loads tiles of A and B by TMA into a pipeline of stages. Each consumer warpgroup multiplies 64 rows
-of the block's tile, and stores them. The blocks of a cluster share their tile of B by multicast.
+One producer thread loads tiles of A and B by TMA into a pipeline of stages. The blocks of a cluster share their tile of
+B by multicast. In the cooperative schedule, each consumer warpgroup multiplies 64 rows of every tile, and stores them.
+In ping-pong, two take whole tiles in turn, so that one's epilogue runs under the other's main loop.
 
 Where the TMA cannot describe A, as in a convolution, the whole producer warpgroup gathers it by cp.async. That is the
 implicit GEMM. With split-K, the last wave's tiles are cut along the depth, as in the hybrid form of Stream-K (Osama et
 al., 2023), and a second kernel adds the parts.
 """
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 
@@ -26,33 +28,33 @@ from gpukit.targets import WARP, WARPGROUP
 from gpukit.tiles.mma import WGMMA_M, mma
 from gpukit.tiles.pipeline import Pipeline
 from gpukit.tiles.reg import MMA_M, RegTile
-from gpukit.tiles.roles import Roles
+from gpukit.tiles.roles import PingPong, Roles
 from gpukit.tiles.smem import SmemTile, Swizzle
 from gpukit.tiles.tma import TmaLoad
 
+_WARPS = WARPGROUP // WARP  # of a warpgroup
+_PING_PONG_CONSUMERS = 2
+
 
 @cache
-def gemm_sm90(spec: NestSpec, tile: Tile, cluster: int, by_tma: tuple[str, ...]) -> Built:
+def gemm_sm90(spec: NestSpec, tile: Tile, cluster: int, by_tma: tuple[str, ...], ping_pong: bool) -> Built:
     """`by_tma` names the operands that have tensor maps."""
-    warps = tile.rows // MMA_M
+    consumers = _PING_PONG_CONSUMERS if ping_pong else tile.rows // WGMMA_M
     how = f"on wgmma, in tiles of {tile.rows} x {tile.columns} x {tile.depth}"
     grid = f"min(tiles, SMs / {cluster}) * {cluster}"
-    kernel = ContractionKernel(spec, WARPGROUP + warps * WARP, how, grid, registers=255, cluster=cluster)
+    kernel = ContractionKernel(spec, (1 + consumers) * WARPGROUP, how, grid, registers=255, cluster=cluster)
     k = kernel.k
     kernel.total("depth")  # parameters are declared in the order of first use, and exports have this one first
-    operands = _OperandStages(kernel, tile, gathers_a=spec.left.name not in by_tma)
-    results = WarpResults(kernel, tile, by_tma="y" in by_tma)
+    operands = _OperandStages(kernel, tile, spec.left.name not in by_tma, readers=1 if ping_pong else consumers)
+    results = WarpResults(kernel, tile, consumers * _WARPS, by_tma="y" in by_tma)
     descriptors = [operand.tma.descriptor for operand in operands.by_tma] + results.descriptors
     roles = Roles(k, [operands.pipeline], descriptors, "gathers" if operands.gathers_a else "loads")
 
     k.phase("Producer")
     (_gathering_producer if operands.gathers_a else _producer)(operands, roles)
 
-    with roles.consumer(), each_work(kernel, tile) as work:
-        results.prefetch_addend(work, roles.warp)
-        acc = (_promoting_mainloop if spec.promotes else _mainloop)(operands, roles, work)
-        k.phase("Epilogue")
-        results.store(acc.map(lambda value: value.to(spec.working)), work, roles.warp)
+    with roles.consumer():
+        (_ping_pong_consumer if ping_pong else _cooperative_consumer)(operands, results, roles)
     return k.finish()
 
 
@@ -77,35 +79,73 @@ def _gathering_producer(operands: "_OperandStages", roles: Roles) -> None:
         kernel.k.cp_async_wait()  # a thread must outlive its copies
 
 
-def _mainloop(operands: "_OperandStages", roles: Roles, work: Work) -> RegTile:
+def _cooperative_consumer(operands: "_OperandStages", results: WarpResults, roles: Roles) -> None:
+    first_row = roles.warpgroup * WGMMA_M
+    warp_row = roles.warp * MMA_M
+    with each_work(operands.kernel, operands.tile) as work:
+        results.prefetch_addend(work, [warp_row])
+        if operands.kernel.spec.promotes:
+            accs = [_promoting_mainloop(operands, work, first_row, warp_row)]
+        else:
+            accs = _mainloop(operands, work, [first_row])
+        results.store(accs, work, roles.warp, [warp_row])
+
+
+def _ping_pong_consumer(operands: "_OperandStages", results: WarpResults, roles: Roles) -> None:
     k = roles.k
+    first_rows = range(0, operands.tile.rows, WGMMA_M)
+    warp_rows = [roles.warp % _WARPS * MMA_M + first for first in first_rows]
+    turns = PingPong(roles)
+    owner = k.var(0, I32)
+    with each_work(operands.kernel, operands.tile) as work:
+        with k.when(owner == roles.warpgroup):
+            results.prefetch_addend(work, warp_rows)
+            accs = _mainloop(operands, work, first_rows, once_started=turns.hand_over)
+            results.store(accs, work, roles.warp, warp_rows)
+        with k.otherwise():
+            k.phase("The other warpgroup's tile")
+            operands.pipeline.consumer_skip(work.steps(operands.tile))
+            turns.wait()
+        owner ^= 1
+
+
+def _mainloop(
+    operands: "_OperandStages",
+    work: Work,
+    first_rows: Sequence[Value | int],
+    once_started: Callable[[], None] = lambda: None,
+) -> list[RegTile]:
+    """An accumulator for the 64 rows from each of `first_rows`. `once_started` follows the last product's start."""
+    k = operands.kernel.k
     pipeline = operands.pipeline
     start = work.origin.split.start
     k.phase("Main loop: each step starts its products, and then waits for those of the step before")
-    acc = operands.accumulator()
+    accs = [operands.accumulator() for _ in first_rows]
     previous_stage = k.var(0, I32)
     with operands.steps(work) as depth:
         stage = operands.consumer_wait()
-        mma(acc, *operands.tiles(stage, roles.warpgroup), accumulate=depth > start)
-        wgmma_wait(k, pending=1)
+        for acc, first_row in zip(accs, first_rows, strict=True):
+            mma(acc, *operands.tiles(stage, first_row), accumulate=depth > start)
+        wgmma_wait(k, pending=len(accs))
         pipeline.consumer_release(previous_stage, where=depth > start)
         previous_stage.set(stage)
+    once_started()
     wgmma_wait(k, pending=0)
     pipeline.consumer_release(previous_stage)
-    return acc
+    return accs
 
 
-def _promoting_mainloop(operands: "_OperandStages", roles: Roles, work: Work) -> RegTile:
-    k = roles.k
+def _promoting_mainloop(operands: "_OperandStages", work: Work, first_row: Value, warp_row: Value) -> RegTile:
+    k = operands.kernel.k
     pipeline = operands.pipeline
     origin = work.origin
     k.phase("Main loop: while one warpgroup adds up a step's sums, the other has the tensor cores")
     sums = operands.accumulator()
     acc = RegTile.zeros(k, sums.shape)
-    promotion = Promotion(operands.kernel, acc, origin, work.warp_row(roles.warp), origin.first_column)
+    promotion = Promotion(operands.kernel, acc, origin, origin.first_row + warp_row, origin.first_column)
     with operands.steps(work) as depth, promotion.step(sums, depth + operands.tile.depth):
         stage = operands.consumer_wait()
-        mma(sums, *operands.tiles(stage, roles.warpgroup), accumulate=False)
+        mma(sums, *operands.tiles(stage, first_row), accumulate=False)
         wgmma_wait(k, pending=0)
         pipeline.consumer_release(stage)
     return acc
@@ -136,7 +176,8 @@ class _TmaOperand:
 class _OperandStages:
     """The stages of A and B in shared memory, and their pipeline."""
 
-    def __init__(self, kernel: ContractionKernel, tile: Tile, gathers_a: bool) -> None:
+    def __init__(self, kernel: ContractionKernel, tile: Tile, gathers_a: bool, readers: int) -> None:
+        """`readers` warpgroups read each stage."""
         spec = kernel.spec
         self.kernel = kernel
         self.tile = tile
@@ -148,7 +189,9 @@ class _OperandStages:
             self.a_stages = SmemTile.allocate(kernel.k, "gathered", spec.left.dtype, shape, Swizzle.PANELS, tile.stages)
         else:
             self.a_stages = self.by_tma[0].stages
-        self.pipeline = Pipeline(kernel.k, "stage", tile.stages, copying_threads=WARPGROUP * gathers_a)
+        self.pipeline = Pipeline(
+            kernel.k, "stage", tile.stages, copying_threads=WARPGROUP * gathers_a, readers=readers * _WARPS
+        )
 
     def steps(self, work: Work) -> AbstractContextManager[Value]:
         split = work.origin.split
@@ -165,9 +208,9 @@ class _OperandStages:
             fence_proxy_async(self.kernel.k)
         return stage
 
-    def tiles(self, stage: Value, warpgroup: Value) -> tuple[SmemTile, SmemTile]:
+    def tiles(self, stage: Value, first_row: Value | int) -> tuple[SmemTile, SmemTile]:
         """A warpgroup's two operands."""
-        return self.a_stages.stage(stage).slice_rows(warpgroup * WGMMA_M, WGMMA_M), self.b_stages.stage(stage).T
+        return self.a_stages.stage(stage).slice_rows(first_row, WGMMA_M), self.b_stages.stage(stage).T
 
     def accumulator(self) -> RegTile:
         """The first product overwrites it. Left undefined, it makes ptxas 12.8 wait after every wgmma."""

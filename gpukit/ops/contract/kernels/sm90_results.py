@@ -1,7 +1,7 @@
-"""The way out for a consumer warp's 16 rows of results, in the wgmma kernel."""
+"""The way out for a consumer warp's results, in the wgmma kernel."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -21,20 +21,24 @@ from gpukit.tiles.tma import PanelBuffers, TmaStore
 
 _BUFFERS = 2
 _ACTIVATED_COLUMNS = 128
+_ROOMY_COLUMNS = 256  # of all a warp's accumulators, which then take 128 registers
 
 
 class WarpResults:
-    """They pass through shared memory a panel at a time. The TMA stores them if it can, and else the warp does."""
+    """They pass through shared memory a panel at a time. The TMA stores them if it can, and else the warp does.
 
-    def __init__(self, kernel: ContractionKernel, tile: Tile, by_tma: bool) -> None:
+    A warp has 16 rows in each of its accumulators. `warp_rows` says where those start in the tile.
+    """
+
+    def __init__(self, kernel: ContractionKernel, tile: Tile, warps: int, by_tma: bool) -> None:
         self.kernel = kernel
         self.tile = tile
         (self.y,) = kernel.spec.results
         way_out = TmaStore if by_tma else PanelBuffers
-        self._way_out = way_out(kernel.k, self.y.name, self.y.dtype, tile.rows // MMA_M, _BUFFERS)
+        self._way_out = way_out(kernel.k, self.y.name, self.y.dtype, warps, _BUFFERS)
         self.descriptors = [self._way_out.descriptor] if isinstance(self._way_out, TmaStore) else []
 
-    def prefetch_addend(self, work: Work, warp: Value) -> None:
+    def prefetch_addend(self, work: Work, warp_rows: Sequence[Value]) -> None:
         """Asks for the warp's part of c before the main loop, so that the epilogue finds it in L2."""
         kernel = self.kernel
         c = kernel.spec.addend
@@ -43,30 +47,38 @@ class WarpResults:
         declare_scalars(kernel)
         k = kernel.k
         line = panel_columns(c.dtype)
-        [(row, _)] = kernel.along("rows", work.warp_row(warp), k.lane % MMA_M, [0])
+        rows = [kernel.along("rows", work.origin.first_row + first, k.lane % MMA_M, [0])[0] for first in warp_rows]
         offsets = range(0, self.tile.columns, line * WARP // MMA_M)
-        for column, steps in kernel.along("columns", work.origin.first_column, k.lane // MMA_M * line, offsets):
+        columns = kernel.along("columns", work.origin.first_column, k.lane // MMA_M * line, offsets)
+        for (row, _), (column, steps) in itertools.product(rows, columns):
             pointer, exists = OperandView(kernel, c, [work.origin.batch, row, column]).address(steps)
             pointer.prefetch(exists)
 
-    def store(self, sums: RegTile, work: Work, warp: Value) -> None:
+    def store(self, accs: Sequence[RegTile], work: Work, warp: Value, warp_rows: Sequence[Value]) -> None:
         k = self.kernel.k
-        if work.part is None:
-            self._store_whole(sums, work, warp)
-            return
-        with k.when(work.part < 0):
-            self._store_whole(sums, work, warp)
-        with k.otherwise():
-            self._store_part(sums, work, work.part, warp)
+        k.phase("Epilogue")
+        width = self._slice_width(len(accs))
+        for acc, warp_row in zip(accs, warp_rows, strict=True):
+            sums = acc.map(lambda value: value.to(self.kernel.spec.working))
+            with k.when(None if work.part is None else work.part < 0):
+                self._store_whole(sums, work, warp, warp_row, width)
+            if work.part is not None:
+                with k.otherwise():
+                    self._store_part(sums, work, work.part, warp_row)
 
-    def _store_whole(self, sums: RegTile, work: Work, warp: Value) -> None:
+    def _slice_width(self, accumulators: int) -> int:
         """Given the activations of a whole wide tile, ptxas starts more exponentials than it has registers for. So
-        they go in slices, which a branch keeps apart."""
+        they go in slices, which a branch keeps apart. With few registers to spare, any epilogue goes by panels."""
+        columns = self.tile.columns
+        if accumulators * columns > _ROOMY_COLUMNS:
+            return panel_columns(self.y.dtype)
+        is_sliced = self.kernel.spec.epilogue.activation and columns % _ACTIVATED_COLUMNS == 0
+        return _ACTIVATED_COLUMNS if is_sliced else columns
+
+    def _store_whole(self, sums: RegTile, work: Work, warp: Value, warp_row: Value, width: int) -> None:
         kernel = self.kernel
         columns = self.tile.columns
-        is_sliced = kernel.spec.epilogue.activation and columns % _ACTIVATED_COLUMNS == 0
-        width = _ACTIVATED_COLUMNS if is_sliced else columns
-        row = work.warp_row(warp)
+        row = work.origin.first_row + warp_row
         scaled = [value for (value,) in scale(kernel, [(value,) for own in sums.rows for value in own])]
         sums = replace(sums, rows=[scaled[: columns // QUAD], scaled[columns // QUAD :]])
         declare_scalars(kernel)
@@ -118,12 +130,12 @@ class WarpResults:
                     pointer, exists = views[position].address({**steps, own_column.fastest: first + across})
                     pointer.store(piece, exists)
 
-    def _store_part(self, sums: RegTile, work: Work, part: Value, warp: Value) -> None:
+    def _store_part(self, sums: RegTile, work: Work, part: Value, warp_row: Value) -> None:
         """Each part has a dense tile of its own in scratch. Four lanes fill a sector, so it needs no staging."""
         kernel = self.kernel
         k = kernel.k
         tile = self.tile
-        own_row = warp * MMA_M + accumulator_row(k, 0)
+        own_row = warp_row + accumulator_row(k, 0)
         first_row = (part * k.cluster + k.cluster_rank) * tile.rows + own_row
         first = k.output("partial_y", sums.dtype, vector=2) + first_row.to(I64) * tile.columns
         first += accumulator_first_column(k)

@@ -8,7 +8,6 @@ from gpukit.ops.contract.kernels.base import ContractionKernel, SplitK
 from gpukit.ops.contract.kernels.block_tile import TileOrigin
 from gpukit.ops.contract.kernels.spec import OperandSpec, Tile
 from gpukit.ptx.values import Value, select
-from gpukit.tiles.reg import MMA_M
 from gpukit.tiles.scheduler import StaticScheduler
 
 
@@ -23,8 +22,9 @@ class Work:
         """The coordinates along those batch axes that the operand has."""
         return [at for axis, at in self.origin.batch.coordinates.items() if axis in operand.axes]
 
-    def warp_row(self, warp: Value) -> Value:
-        return self.origin.first_row + warp * MMA_M
+    def steps(self, tile: Tile) -> Value:
+        split = self.origin.split
+        return (split.stop - split.start + (tile.depth - 1)) // tile.depth
 
 
 @contextmanager
@@ -44,6 +44,6 @@ def each_work(kernel: ContractionKernel, tile: Tile) -> Iterator[Work]:
             is_whole = part < 0
             number = select(is_whole, number, whole_tiles + split_tile)
             depth = SplitK(None, select(is_whole, depth.start, split.start), select(is_whole, depth.stop, split.stop))
-        batch, cluster_row, column = kernel.grouped_tile(number, tile.rows * k.cluster, tile.columns)
+        batch, cluster_row, column = kernel.grouped_tile(number, tile.rows * k.cluster, tile.columns, spares_last=True)
         with k.when(cluster_row < kernel.total("rows")):
             yield Work(TileOrigin(batch, cluster_row + k.cluster_rank * tile.rows, column, depth), part)

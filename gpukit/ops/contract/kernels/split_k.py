@@ -55,7 +55,7 @@ def merge_tiles(spec: NestSpec, tile: Tile, cluster: int) -> Built:
     tail_tile = k.block.to(U32) // (area // TILE_RESULTS)
     at = (k.block.to(U32) * TILE_RESULTS + (k.thread * width).to(U32)) - tail_tile * area
     number = kernel.parameter("whole_tiles") + tail_tile.to(I32)
-    batch, first_row, first_column = kernel.grouped_tile(number, rows, tile.columns)
+    batch, first_row, first_column = kernel.grouped_tile(number, rows, tile.columns, spares_last=True)
     [(row, _)] = kernel.along("rows", first_row, (at // tile.columns).to(I32), [0])
     [(column, _)] = kernel.along("columns", first_column, (at % tile.columns).to(I32), [0])
     assert row.room is not None

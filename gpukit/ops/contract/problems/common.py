@@ -29,7 +29,7 @@ from gpukit.ops.reference import Checksums, FreeAxis, Reference, ReferenceSpace,
 from gpukit.pieces import Box
 from gpukit.plan import Plan
 from gpukit.sizes import ceil_div
-from gpukit.targets import Gpu, Target
+from gpukit.targets import Feature, Gpu, Target
 
 SEMIRING = choice("semiring", *SEMIRINGS)
 _CHECKSUM_SEGMENT = 256  # results to a checksum: fewer are sharper, and more are cheaper
@@ -172,7 +172,21 @@ class Contracting(Problem[ContractConfig]):
 
     def plan(self, layouts: Layouts, target: Target, config: ContractConfig) -> Plan:
         task = self.task(layouts, target)
-        return Plan() if task.is_empty else VARIANTS.plan(task, config)
+        if task.is_empty:
+            return Plan()
+        self._check_result_type(target)
+        return VARIANTS.plan(task, config)
+
+    def _check_result_type(self, target: Target) -> None:
+        """Any GPU can read bf16, but not round to it. The user may not have asked for it."""
+        *sources, out = self._types
+        if out is not BF16 or target.has(Feature.BF16) or sources[0] in FP8S:  # fp8 needs a later GPU still
+            return
+        is_default = self.out_dtype is None and BF16 not in sources
+        result = "scaled integers give a bf16 result by default, which" if is_default else "a bf16 result"
+        raise UnsupportedError(
+            f"{result} needs {Feature.BF16.targets}, and the target is {target.name}; make out_dtype f16 or f32"
+        )
 
     def slow_path(self, layouts: Layouts, target: Target, config: ContractConfig) -> str | None:
         return contraction_slow_path(self.task(layouts, target), config)
