@@ -111,7 +111,9 @@ class CpAsyncPipeline:
     read nothing. `is_async` says whether it uses cp.async at all.
     """
 
-    def __init__(self, k: Kernel, stages: int, start: Value, step: int, producer: Producer, is_async: bool) -> None:
+    def __init__(
+        self, k: Kernel, stages: int, start: Value, step: Value | int, producer: Producer, is_async: bool
+    ) -> None:
         self.k = k
         self.stages = stages
         self.step = step

@@ -11,7 +11,7 @@ from gpukit.dtypes import I32, I64, U32, U64, DType
 from gpukit.layouts import Axis
 from gpukit.ptx.builder import Kernel
 from gpukit.ptx.values import Value, minimum, mul_high
-from gpukit.sizes import ceil_div, ceil_log2, multiplier
+from gpukit.sizes import ceil_div, ceil_log2, is_power_of_two, multiplier
 
 WHOLE = 0  # as a tile extent: the axis is not split, and the kernel walks all of it
 
@@ -42,6 +42,15 @@ class Divisor:
         n = numerator.to(self.value.dtype)
         quotient = mul_high(n, self.multiplier) + n >> self.shift
         return quotient.to(numerator.dtype), (n - quotient * self.value).to(numerator.dtype)
+
+
+def divided(number: Value, divisor: int) -> tuple[Value, Value]:
+    """The quotient and the remainder of a number that is not negative. ptxas would divide even by a constant."""
+    if is_power_of_two(divisor):
+        return number // divisor, number % divisor
+    n = number.to(index_type(number.dtype.bits))
+    quotient = (mul_high(n, multiplier(divisor, n.dtype.bits)) + n >> ceil_log2(divisor)).to(number.dtype)
+    return quotient, number - quotient * divisor
 
 
 def scaled(index: Value | int, stride: Value | int) -> Value | int:

@@ -37,6 +37,8 @@ PROBLEMS = {
         "attention --variant decode --heads 8 --kv-heads 2 --seq 1 --seq-kv 2001",
         "conv2d --variant mma --dtype f16 --padding 1",
         "conv2d --variant mma --dtype f16 --shape 2,19,19,3 --filter 7,7,64 --padding 3 --set repack=true",
+        "conv2d --variant halo --dtype f16 --shape 64,40,40,3 --filter 7,7,64 --stride 2 --padding 3",
+        "conv2d --variant halo --dtype bf16 --shape 2,19,19,40 --filter 5,5,40 --groups 40 --bias --activation silu",
         "matmul --variant mma --dtype i8 --m 70 --n 90 --k 200",
         "matmul --variant mma --dtype f64 --m 70 --n 90 --k 200",
         "matmul --variant mma --dtype bf16 --b-dtype i8 --trans-b --m 70 --n 90 --k 208 --scale-b column",

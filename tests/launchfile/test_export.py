@@ -48,6 +48,7 @@ CASES = [
     ("matmul", "wgmma", {"dtype": "f16", "m": "72", "n": "40", "k": "24"}),
     ("matmul", None, {"m": "4", "n": "4", "k": "4096"}),
     ("conv2d", None, {"shape": "1,5,6,4", "filter": "2,3,4", "padding": "same", "bias": "true"}),
+    ("conv2d", "halo", {"dtype": "f16", "shape": "1,6,8,3", "filter": "2,3,8", "padding": "1"}),
     ("contract", None, {"spec": "y[int,if] = a[2*int+in-1] * b[in,if]", "sizes": "int=9,in=3,if=8"}),
     ("contract", None, {"spec": "y[i] = a[i+r-2] * b[r]", "sizes": "i=9,r=3", "boundary": "reflect"}),
 ]

@@ -41,6 +41,11 @@ class Case:
         return "-".join([self.op, *(f"{name}={value}".replace(" ", "") for name, value in self.options.items())])
 
 
+def family(op):
+    """The same for ops that share their kernels. conv2d has the other contractions' variants, and one more."""
+    return OPS["contract" if op == "conv2d" else op].variants
+
+
 def case(op, **options):
     """`variant` and `arch` are options too."""
     return Case(op, options)
@@ -66,7 +71,7 @@ SMALL = [
     case("contract", spec="ik,k", semiring="max-min", return_indices=True).noting(
         dtypes=["i8", "f64"], variants=["direct"]
     ),
-    case("conv2d", dtype="f16", shape=(2, 5, 5, 8), filter=(3, 3, 8)).noting(dtypes=["f16"], variants=["mma"]),
+    case("conv2d", dtype="f16", shape=(2, 5, 5, 8), filter=(3, 3, 8)).noting(dtypes=["f16"], variants=["mma", "halo"]),
 ]
 
 # The only refusals that a dtype or a target may meet there.
@@ -169,6 +174,7 @@ KERNELS = [
     case("conv2d", dtype="f16", shape=(1, 9, 9, 64), filter=(3, 3, 64), padding=(1,), variant="wgmma").noting(
         spare=setup_fence("gemm_sm90") | LAST_COPIES | GATHER_FENCE
     ),
+    case("conv2d", dtype="f16", shape=(2, 9, 24, 3), filter=(3, 3, 24), stride=(2,), padding=(1,), variant="halo"),
     case("conv2d", shape=(1, 9, 11, 64), **DEPTHWISE),
     case("conv2d", dtype="f16", shape=(1, 7, 7, 24), filter=(3, 3, 16), arch="sm_75").noting(tuned=False),
 ]

@@ -17,7 +17,7 @@ from gpukit.runtime.operands import expected_layouts
 from gpukit.verify.made_up import Operands
 from gpukit.verify.verifier import Verifier
 from tests.ops import cases
-from tests.ops.cases import KERNELS, LACKS, RANDOM, SMALL, pick
+from tests.ops.cases import KERNELS, LACKS, RANDOM, SMALL, family, pick
 from tests.ops.running import check, scattered, sparse
 
 VARIANTS = [pytest.param(case, v, id=f"{case.op}-{v}") for case in SMALL for v in case.variants]
@@ -29,8 +29,8 @@ def test_the_tables_have_every_op(table):
 
 
 def test_the_tables_have_every_variant():
-    listed = {(OPS[case.op].variants, case.job().config.variant) for case in KERNELS}
-    assert listed == {(OPS[op].variants, variant) for op in OPS for variant in OPS[op].variants}
+    listed = {(family(case.op), case.job().config.variant) for case in KERNELS}
+    assert listed == {(family(op), variant) for op in OPS for variant in OPS[op].variants}
 
 
 @pytest.mark.parametrize(("case", "variant"), VARIANTS)
@@ -69,7 +69,8 @@ def test_the_default_and_every_tuning_candidate(case):
 @pytest.mark.parametrize("case", [case for case in KERNELS if hasattr(case.job().config, "index_bits")], ids=str)
 def test_indices_of_64_bits(case):
     default = case.job()
-    with pytest.raises(UnsupportedError, match="32-bit") if default.config.variant == "wgmma" else nullcontext():
+    is_refused = default.config.variant in ("wgmma", "halo")
+    with pytest.raises(UnsupportedError, match="32-bit") if is_refused else nullcontext():
         check(Job.of(default.problem, default.target, replace(default.config, index_bits=64)))
 
 

@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable
 
 from gpukit.ops.contract.heuristics.config import ContractConfig, ContractionTask
+from gpukit.ops.contract.heuristics.halo_tiles import filter_spec, tile_needs
 from gpukit.ops.contract.heuristics.operand_paths import WgmmaPaths
 from gpukit.ops.contract.heuristics.warpgroup_tiles import ping_pong_obstacle
+from gpukit.ops.contract.kernels.halo_spec import HaloSpec
 from gpukit.ops.contract.kernels.spec import Tile
 from gpukit.ops.knobs import INDEX_BITS, SWITCH, Knob, Knobs, powers_of_two
 from gpukit.ptx.tensor_cores import mma_k
@@ -100,6 +102,17 @@ def _wgmma(task: ContractionTask, config: ContractConfig) -> Knobs:
     )
 
 
+def _halo(task: ContractionTask, config: ContractConfig) -> Knobs:
+    return Knobs.of(
+        Knob("halo.height", range(2, 33, 2)),
+        Knob("halo.width", range(8, 65, 8)),
+        Knob("halo.filters", range(8, 257, 8)),
+        Knob("halo.own_filters", powers_of_two(8, 32)),
+        Knob("halo.stages", range(2, 9)),
+        needs=tile_needs(HaloSpec(filter_spec(task), config.halo)),
+    )
+
+
 def _direct(task: ContractionTask, config: ContractConfig) -> Knobs:
     nest = task.nest
     block = config.block
@@ -144,4 +157,5 @@ _BY_VARIANT: dict[str, Callable[[ContractionTask, ContractConfig], Knobs]] = {
     "tiled": _tiled,
     "mma": _mma,
     "wgmma": _wgmma,
+    "halo": _halo,
 }

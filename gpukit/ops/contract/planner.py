@@ -9,10 +9,12 @@ from gpukit.layouts import Layout
 from gpukit.ops.contract.copy_planner import plan_padding, plan_repacking
 from gpukit.ops.contract.frontend.contraction import SCALE_BLOCK, Epilogue, scale_name
 from gpukit.ops.contract.frontend.loop_nest import LoopNest, StridedOperand
+from gpukit.ops.contract.halo_planner import plan_halo
 from gpukit.ops.contract.heuristics import selection
 from gpukit.ops.contract.heuristics.block_tiles import configure_mma, configure_tiled
 from gpukit.ops.contract.heuristics.channel_padding import ChannelPadding
 from gpukit.ops.contract.heuristics.config import ContractConfig, ContractionTask, promotes, team_count
+from gpukit.ops.contract.heuristics.halo_tiles import configure_halo, halo_obstacle
 from gpukit.ops.contract.heuristics.obstacles import mma_obstacle, simt_obstacle, wgmma_obstacle
 from gpukit.ops.contract.heuristics.operand_paths import WgmmaPaths, slow_for_mma
 from gpukit.ops.contract.heuristics.register_blocks import configure_direct, configure_naive
@@ -135,6 +137,7 @@ VARIANTS = VariantTable[ContractionTask, ContractConfig](
         "tiled": Variant(configure_tiled, partial(_plan, partial(_launch_tiles, gemm_simt)), simt_obstacle),
         "mma": Variant(configure_mma, _plan_mma, mma_obstacle),
         "wgmma": Variant(configure_wgmma, _plan_wgmma, wgmma_obstacle),
+        "halo": Variant(configure_halo, plan_halo, halo_obstacle),
     },
     selection.preferred_variants,
 )

@@ -14,6 +14,7 @@ from gpukit.targets import TARGETS
 from scripts.gpu_check import main, steps
 from tests.cli.calling import fine
 from tests.library import test_on_gpu
+from tests.ops.cases import family
 from tests.scripts.gpu_check.kit import step_named
 
 EVERY_STEP = steps.steps(steps.Machine(sm=90, cores=16, processes=16), Path("results"))
@@ -50,9 +51,8 @@ def test_the_files_that_are_left_out_of_the_op_tests_exist():
     assert all(Path("tests/ops", name).exists() for name in steps.NO_GPU)
 
 
-def family(case):
-    """Ops with the same variants share their kernels."""
-    return case.op.variants, Job.of(case.problem(), TARGETS["sm_90"], case.variant).config.variant
+def default_kernel(case):
+    return family(case.op.op), Job.of(case.problem(), TARGETS["sm_90"], case.variant).config.variant
 
 
 def test_bench_times_every_default_variant_beside_a_peer():
@@ -68,7 +68,7 @@ def test_bench_times_every_default_variant_beside_a_peer():
     assert timed["contract", "tropical"][1] == ["triton"]
     assert timed["attention", "mistral-7b-window"][1] == ["flex"]
     shipped = [case for config in Path("configs").glob("*.yaml") for case in read_config(config)]
-    assert {family(case) for case, _ in timed.values()} == set(map(family, shipped))
+    assert {default_kernel(case) for case, _ in timed.values()} == set(map(default_kernel, shipped))
 
 
 @pytest.mark.parametrize("sm", [75, 90, 120])
@@ -79,8 +79,8 @@ def test_the_small_problems_suit_the_gpu_and_on_hopper_cover_every_kernel(monkey
     for command in commands("bundles", sm):
         fine(" ".join([*command, f"--arch=sm_{sm}"]))
     if sm == 90:
-        wanted = {(op.variants, variant) for op in OPS.values() for variant in op.variants}
-        assert {(job.problem.variants, job.config.variant) for job in jobs} == wanted
+        wanted = {(family(name), variant) for name, op in OPS.items() for variant in op.variants}
+        assert {(family(job.problem.op), job.config.variant) for job in jobs} == wanted
         kernels = {launch.entry.name for job in jobs for launch in job.plan.launches}
         assert kernels >= {"attention_merge", "matmul_merge", "reset_tile_counter", "blank_scores"}
         assert {job.problem.op for job in jobs if ".reqnctapercluster" in job.ptx[-1]} >= {"matmul", "softmax"}

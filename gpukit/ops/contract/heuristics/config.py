@@ -8,6 +8,7 @@ from gpukit.dtypes import FP8S
 from gpukit.layouts import Layouts
 from gpukit.ops.contract.frontend.contraction import Contraction
 from gpukit.ops.contract.frontend.loop_nest import LoopNest
+from gpukit.ops.contract.kernels.halo_spec import HaloTile
 from gpukit.ops.contract.kernels.spec import RegisterBlock, Tile
 from gpukit.ops.problem import Config
 from gpukit.plan import AddressOf
@@ -43,10 +44,11 @@ class ContractConfig(Config):
     index_bits: int = 32
     repack: bool = False  # for mma: whether a source that is slow to load is copied first
     ping_pong: bool = False  # for wgmma: whether each consumer warpgroup takes whole tiles, in turn
+    halo: HaloTile = field(default_factory=HaloTile)  # for the variant of that name
 
     @property
     def on_tensor_cores(self) -> bool:
-        return self.variant in ("mma", "wgmma")
+        return self.variant in ("mma", "wgmma", "halo")
 
 
 def promotes(nest: LoopNest) -> bool:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from gpukit.errors import UnsupportedError
 from gpukit.ops.contract.heuristics.block_tiles import TileChooser, configure_mma
 from gpukit.ops.contract.heuristics.config import ContractConfig, ContractionTask, splits_to_fill, tile_count
+from gpukit.ops.contract.heuristics.halo_tiles import halo_candidates, halo_obstacle, ranked_tiles
 from gpukit.ops.contract.heuristics.obstacles import mma_obstacle, wgmma_obstacle
 from gpukit.ops.contract.heuristics.operand_paths import WgmmaPaths, repacked_for_mma, repacking_pays
-from gpukit.ops.contract.heuristics.register_blocks import RegisterBlockChooser
+from gpukit.ops.contract.heuristics.register_blocks import RegisterBlockChooser, configure_direct
 from gpukit.ops.contract.heuristics.warpgroup_tiles import (
     MOST_SPLITS,
     WARPGROUP_TILES,
@@ -19,6 +20,7 @@ from gpukit.ops.contract.heuristics.warpgroup_tiles import (
 )
 from gpukit.ops.contract.kernels.spec import RegisterBlock
 from gpukit.sizes import ceil_div
+from gpukit.tiles.reg import MMA_N
 
 
 class _Smallest(NamedTuple):
@@ -29,9 +31,35 @@ class _Smallest(NamedTuple):
 
 # The smallest problems for which shared memory pays.
 _SMALLEST = {"tiled": _Smallest(8, 512, 8), "mma": _Smallest(2, 128, 8)}
+_HALO_TERMS = 2**22  # a smaller problem takes little longer than its launch, and the other kernels compile sooner
+_HALO_SIDE = 4  # pixels. A smaller result would leave most of a tile empty
+_HALO_REUSE = 3  # reads of each pixel, that repay a patch
+_FEW = 32  # channels or filters in a group: too few to fill an implicit GEMM's tiles
+_CONFIGURE = {"direct": configure_direct, "mma": configure_mma, "wgmma": configure_wgmma}  # halo's rivals
 
 
 def preferred_variants(task: ContractionTask) -> list[str]:
+    return ["halo"] if not halo_obstacle(task) and _halo_pays(task) else _general_variants(task)
+
+
+def _halo_pays(task: ContractionTask) -> bool:
+    extents = task.contraction.loops.extents
+    if task.nest.products < _HALO_TERMS or min(extents["p"], extents["q"]) < _HALO_SIDE:
+        return False
+    halo = ranked_tiles(task)[0]
+    own = halo.filter
+    if own.group_filters > _FEW and halo.tile.own_filters == MMA_N:  # each fragment would serve only 8 of many filters
+        return False
+    if own.is_flat and own.group_channels < _FEW:  # which an implicit GEMM could not load in vectors
+        return True
+    if own.group_filters > 2 * _FEW and not wgmma_obstacle(task):
+        return False
+    is_thin = own.group_channels > 1 and min(own.group_channels, own.group_filters) <= _FEW
+    return halo.reuse >= (1 if is_thin else _HALO_REUSE)
+
+
+def _general_variants(task: ContractionTask) -> list[str]:
+    """Those that take any contraction."""
     nest = task.nest
     need = mma_obstacle(task)
     if need and nest.has_block_scales:
@@ -61,6 +89,11 @@ def _wastes_wgmma(task: ContractionTask) -> bool:
 
 
 def contraction_candidates(task: ContractionTask, default: ContractConfig) -> Iterator[ContractConfig]:
+    if default.variant == "halo" or (task.nest.products >= _HALO_TERMS and not halo_obstacle(task)):
+        yield from halo_candidates(task)
+    if default.variant == "halo":
+        yield _CONFIGURE[_general_variants(task)[0]](task)
+        return
     if default.variant == "wgmma":
         yield from wgmma_candidates(task)
         yield configure_mma(task)

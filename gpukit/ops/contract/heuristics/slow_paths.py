@@ -3,6 +3,7 @@
 from gpukit.dtypes import F32
 from gpukit.ops.contract.frontend.semirings import SUM_PROD
 from gpukit.ops.contract.heuristics.config import ContractConfig, ContractionTask
+from gpukit.ops.contract.heuristics.halo_tiles import image_as_read
 from gpukit.ops.contract.heuristics.obstacles import mma_obstacle, wgmma_obstacle
 from gpukit.ops.contract.heuristics.operand_paths import is_narrow, repacked_for_mma
 from gpukit.targets import Feature
@@ -15,6 +16,9 @@ def contraction_slow_path(task: ContractionTask, config: ContractConfig) -> str 
     nest = repacked_for_mma(task) if config.repack else task.nest
     if config.variant in ("wgmma", "direct") or nest.products < _LARGE_TERMS:
         return None
+    if config.variant == "halo":
+        _, is_copy = image_as_read(task)
+        return "x is copied first, since its rows are not contiguous and aligned" if is_copy else None
     for name in (nest.left, nest.right):
         if is_narrow(nest, name):
             return f"{name} is loaded one element at a time, since its rows are not contiguous and aligned"

@@ -12,7 +12,7 @@ from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Condition, Value, all_of, maximum, minimum, select
 from gpukit.ptx.vectors import Vector
 from gpukit.sizes import is_power_of_two
-from gpukit.tiles.indexing import scaled
+from gpukit.tiles.indexing import divided, scaled
 from gpukit.tiles.reduce import fold
 
 
@@ -20,7 +20,7 @@ def _floor_divide(numerator: Value | int, divisor: int) -> Value | int:
     if isinstance(numerator, int) or is_power_of_two(divisor):
         return numerator // divisor
     sign = numerator >> numerator.dtype.bits - 1  # below zero, floor(n / d) is ~(~n / d)
-    return ((numerator ^ sign).to(UNSIGNED[numerator.dtype.size]) // divisor).to(numerator.dtype) ^ sign
+    return divided(numerator ^ sign, divisor)[0] ^ sign
 
 
 class Loaded(NamedTuple):

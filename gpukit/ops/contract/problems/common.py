@@ -52,7 +52,7 @@ def result_type(semiring: Semiring, *dtypes: DType) -> DType:
 class Contracting(Problem[ContractConfig]):
     """A subclass gives its `loops`, and gets everything else from here."""
 
-    variants = VARIANTS.names
+    variants = tuple(name for name in VARIANTS.names if name != "halo")  # which only conv2d has
     dtypes: ClassVar[tuple[DType, ...]] = (*FLOATS, I32, I16, I8, U8, BOOL)
     overwritable_inputs = ("c",)  # an element of c is read only by the thread that then writes its result
 

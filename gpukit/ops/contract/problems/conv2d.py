@@ -12,6 +12,7 @@ from gpukit.layouts import Layout, Layouts
 from gpukit.ops.contract.frontend.contraction import Loops
 from gpukit.ops.contract.frontend.index import Index
 from gpukit.ops.contract.frontend.semirings import SEMIRINGS, Semiring
+from gpukit.ops.contract.planner import VARIANTS
 from gpukit.ops.contract.problems.common import SEMIRING
 from gpukit.ops.contract.problems.fused import FusedContracting
 from gpukit.ops.contract.problems.padding import PADDING_OR_WORD, Padding, padding_sides
@@ -33,6 +34,7 @@ class Conv2d(FusedContracting):
     """2-D convolution of NHWC images, under any semiring."""
 
     op = "conv2d"
+    variants = VARIANTS.names
     inputs = ("x", "w")
     side_inputs = ("bias",)
 
