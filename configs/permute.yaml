@@ -9,3 +9,4 @@ cases:
   - {name: pixel-shuffle, shape: [32, 64, 2, 2, 256, 256], axes: [0, 1, 4, 2, 5, 3], dtype: f16}
   - {name: tensor-network, shape: [23, 23, 23, 23, 23, 23], axes: [5, 2, 0, 4, 1, 3], dtype: f64}
   - {name: odd-rows, shape: [1024, 512, 781], axes: [1, 0, 2], dtype: [u8, f16]}
+  - {name: inception-to-nhwc, shape: [2048, 3, 299, 299], axes: [0, 2, 3, 1], dtype: [u8, f16]}

@@ -3,17 +3,21 @@
 Memory is accessed in aligned vectors all the same. Two neighbours are then shifted into the one that is wanted.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 
 from gpukit.dtypes import I32, U32
 from gpukit.ptx.builder import Kernel
 from gpukit.ptx.pointers import Pointer
-from gpukit.ptx.values import Value, instruction, select
+from gpukit.ptx.values import Value, instruction, maximum, select
 from gpukit.ptx.vectors import WORD_BYTES, Vector
 from gpukit.ptx.warp import shuffle
 from gpukit.sizes import ceil_div
 from gpukit.targets import VECTOR_BYTES
+
+# Gives a vector that has been loaded. It is called late, since realigning must wait for the load.
+DeferredVector = Callable[[], Vector]
 
 
 def past_boundary(pointer: Pointer) -> Value:
@@ -31,14 +35,22 @@ def rounded_down(pointer: Pointer) -> Pointer:
     return replace(pointer, base=(pointer.base + pointer.offset) & -VECTOR_BYTES, offset=0)
 
 
-def run_pieces(k: Kernel, count: Value, capacity: int, width: int) -> list[tuple[Value, int, Value]]:
-    """A thread's share of an aligned run of `count` elements: whole vectors, and one of any elements left over.
+def run_pieces(
+    k: Kernel, count: Value, capacity: int, width: int, head: Value | None = None
+) -> list[tuple[Value, int, Value]]:
+    """A thread's share of a run of `count` elements: whole vectors, and one element of the run's head or tail.
 
     Each piece has its first element, its size, and whether it exists. `count` is at most `capacity`.
+    An aligned run has no `head`.
     """
-    firsts = [k.thread * width + first for first in range(0, capacity, k.threads * width)]
-    left_over = count - count % width + k.thread
-    return [*((first, width, first + width <= count) for first in firsts), (left_over, 1, left_over < count)]
+    own = k.thread * width
+    end = count - count % width + k.thread
+    if head is not None:
+        own += head
+        body = maximum(count - head, 0) & -width
+        end = k.thread + select(k.thread < head, 0, body)
+    firsts = [own + first for first in range(0, capacity, k.threads * width)]
+    return [*((first, width, first + width <= count) for first in firsts), (end, 1, end < count)]
 
 
 def realign(low: Vector, high: Vector, shift: Value) -> Vector:

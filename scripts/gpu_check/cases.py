@@ -15,6 +15,7 @@ PROBLEMS = {
         "transpose --variant packed --rows 1023 --cols 517 --dtype f16",
         "batched-transpose --variant tiled --rows 200 --cols 72",
         "permute --variant copy",
+        "permute --variant packed --shape 3,3,75,69 --axes 0,2,3,1 --dtype u8",  # staged
         "transpose --variant tiled --rows 1023 --cols 517 --dtype u8",  # ragged, as are the next two
         "permute --variant copy --shape 9,7,781 --dtype f16",
         "ger --variant tiled --m 70 --n 517 --dtype f16",
@@ -22,6 +23,9 @@ PROBLEMS = {
         "softmax --variant on-chip --rows 3001 --cols 3",
         "ger --variant naive --m 33 --n 17",
         "ger --variant tiled --m 70 --n 516",
+        "softmax --variant on-chip --rows 301 --cols 21 --dtype f16 --mask random",
+        "softmax --variant online --rows 9 --cols 4100 --causal --causal-align top-left",
+        "softmax --variant on-chip --rows 9 --cols 781 --dtype f16 --set realigned=true",
         "softmax --variant naive --rows 5 --cols 77",
         "softmax --variant on-chip --rows 9 --cols 4100 --causal",
         "softmax --variant online --rows 3 --cols 50257 --mask random",

@@ -40,6 +40,8 @@ CASES = [
     ("ger", None, {"m": "33", "n": "20", "lda": "41", "order": "col", "incx": "2", "incy": "3"}),
     ("softmax", None, {"rows": "20", "cols": "197", "causal": "true", "mask": "random", "dtype": "f16"}),
     ("softmax", None, {"rows": "2", "cols": "50257"}),
+    ("softmax", None, {"rows": "200", "cols": "21", "mask": "random", "dtype": "f16"}),
+    ("permute", None, {"shape": "2,3,149,149", "axes": "0,2,3,1", "dtype": "u8"}),
     ("attention", None, {"batch": "2", "heads": "4", "kv_heads": "2", "seq": "20", "seq_kv": "48", "mask": "random"}),
     ("attention", None, {"batch": "2", "seq": "70", "head_dim": "16", "causal": "true", "window": "9", "kv_len": "1"}),
     ("attention", "decode", {"seq": "2", "seq_kv": "600", "head_dim": "16"}),

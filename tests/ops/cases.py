@@ -115,9 +115,10 @@ KERNELS = [
     case("transpose", rows=136, cols=200),
     case("transpose", dtype="u8", rows=144, cols=272),
     case("transpose", dtype="u8", rows=144, cols=272).noting(small=True, tuned=False),
-    case("transpose", dtype="f16", rows=131, cols=197).noting(spare=FIRST_VECTOR),
+    case("transpose", dtype="f16", rows=197, cols=233).noting(spare=FIRST_VECTOR),
     case("transpose", dtype="f16", rows=61, cols=197),
-    case("batched-transpose", batch=5, rows=75, cols=69).noting(tuned=False, spare=FIRST_VECTOR),
+    case("permute", dtype="u8", shape=(131, 67, 3)).noting(tuned=False),
+    case("batched-transpose", batch=5, rows=75, cols=69, variant="tiled").noting(spare=FIRST_VECTOR),
     case("permute", dtype="u8", shape=(3, 5, 781)),
     case("permute", dtype="f16", shape=(3, 2, 2, 7, 72), axes=(0, 3, 1, 4, 2)).noting(tuned=False),
     case("transpose", dtype="f16", rows=2056, cols=3),
@@ -131,6 +132,7 @@ KERNELS = [
     case("ger", dtype="f16", m=37, n=531, incy=2),
     case("ger", dtype="f16", m=3001, n=3),
     case("softmax", dtype="f16", rows=301, cols=21, causal=True, out_dtype="f32"),
+    case("softmax", dtype="f16", rows=301, cols=21, mask="random").noting(tuned=False),
     case("softmax", dtype="bf16", rows=2, cols=20_003, mask="random", causal=True, variant="split").noting(small=True),
     case("softmax", dtype="f64", rows=1, cols=3001, variant="cluster").noting(
         config={"share": Share(width=2, ragged=True, team=256, vectors=2, blocks=4, stashed=3)}
@@ -203,6 +205,8 @@ ODD = [
     ),
     *(case("batched-transpose", dtype=d, batch=3, rows=127, cols=781) for d in SIZES),
     *(case("permute", dtype=d, shape=shape) for d in SIZES for shape in ((33, 17, 781), (255, 255, 3))),
+    *(case("permute", dtype=d, shape=(2, 3, 149, 149), axes=(0, 2, 3, 1)) for d in SIZES),
+    *(case("permute", dtype=d, shape=(2, 149, 149, 3), axes=(0, 3, 1, 2)) for d in SIZES),
     *(case("ger", dtype=d, m=m, n=n) for d in FLOATS for m, n in ((1023, 517), (16383, 3), (255, 781))),
     *(case("softmax", dtype=d, rows=r, cols=c) for d in FLOATS for r, c in ((1023, 517), (16383, 3), (255, 781))),
     case("attention", heads=1, seq=131, seq_kv=781).noting(reread=["k", "v"]),
@@ -214,21 +218,17 @@ ODD = [
 
 # Where a count falls short of the standard, what it reaches.
 MISSES = {
-    # These are too short along their fastest axes to be realigned, and move single elements.
-    "transpose-dtype=u8-rows=16383-cols=3": {"efficiency": 0.74},
-    "transpose-dtype=u8-rows=3-cols=16383": {"efficiency": 0.74},
-    "batched-transpose-dtype=u8-batch=3-rows=127-cols=781": {"efficiency": 0.5},
-    "permute-dtype=u8-shape=(255,255,3)": {"efficiency": 0.5},
-    "permute-dtype=f16-shape=(255,255,3)": {"efficiency": 0.68},
-    "permute-dtype=f32-shape=(255,255,3)": {"efficiency": 0.82},
+    # A box of bytes that fits shared memory has runs of only 192 bytes, whose ends lie inside sectors.
+    "permute-dtype=u8-shape=(255,255,3)": {"efficiency": 0.77},
     # Contractions do not realign.
     "matmul-m=1023-n=1-k=517": {"efficiency": 0.81},
     "contract-sizes=i=63,j=255,k=253-dtype=f16": {"efficiency": 0.68},
     "conv2d-shape=(2,15,15,63)-filter=(3,3,63)-groups=63": {"efficiency": 0.75},
     # A row of 144 bytes starts and ends inside sectors.
     "attention-heads=1-head_dim=72": {"efficiency": 0.81},
-    # The two ends of short rows are read from shared memory an element at a time.
-    "batched-transpose-dtype=f16-batch=3-rows=127-cols=781": {"conflicts": 0.12},
+    # y's rows of 127 elements cannot be padded in its stage, and lie in nearly the same banks.
+    "batched-transpose-dtype=u8-batch=3-rows=127-cols=781": {"conflicts": 0.32},
+    "batched-transpose-dtype=f16-batch=3-rows=127-cols=781": {"conflicts": 0.32},
     # A warp's elements of rows of three lie in more than 32 words of shared memory.
     "ger-dtype=f16-m=16383-n=3": {"conflicts": 0.3},
     "ger-dtype=f32-m=16383-n=3": {"conflicts": 0.3},

@@ -1,6 +1,7 @@
 """Runs an op as the command line does: on the GPU if there is one, else on the simulator with its sanitizer."""
 
 import functools
+import math
 import os
 import tempfile
 from dataclasses import replace
@@ -9,7 +10,7 @@ import numpy as np
 
 from gpukit.backends.choice import choose_backend
 from gpukit.backends.simulator import OWN_KERNELS, Simulator
-from gpukit.dtypes import dtype_named
+from gpukit.dtypes import dtype_named, dtype_of
 from gpukit.errors import UnsupportedError
 from gpukit.layouts import Layout
 from gpukit.ops import op_named
@@ -56,6 +57,15 @@ def run(op, arrays=None, outputs=None, variant=None, arch=None, **options):
 
 def normal(shape, dtype="f32", seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype_named(dtype).numpy)
+
+
+def misaligned(values, skew, padding):
+    """The same values, `skew` elements past a boundary, and with so many elements between rows."""
+    *outer, length = values.shape
+    memory = allocate(Layout.dense(dtype_of(values), (math.prod(outer) * (length + padding) + skew,)))
+    array = memory[skew:].reshape(*outer, length + padding)[..., :length]
+    array[...] = values
+    return array
 
 
 def scattered(rng, values):

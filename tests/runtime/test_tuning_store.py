@@ -102,7 +102,7 @@ def test_an_entry_from_before_flat_rows_does_not_become_flat():
     share = {"width": 4, "ragged": True, "team": 8, "vectors": 3, "rows": 2, "blocks": 1, "stashed": 0}
     slot(problem).write({"variant": "on-chip", "share": share, "index_bits": 32})
     assert Job.of(problem, TARGET).config.share.flat
-    assert asdict(chosen(problem).share) == {**share, "splits": 1, "flat": False}
+    assert asdict(chosen(problem).share) == {**share, "splits": 1, "flat": False, "realigned": False}
     slot(problem).write({"variant": "on-chip", "share": {**share, "flat": True}})  # which breaks a rule of --set
     assert tuned(problem, TARGET, None, None, GPU) is None
 

@@ -14,6 +14,7 @@ from gpukit.targets import VECTOR_BYTES, WARP, Target
 # By the size of an access: how many a thread makes in each row, and how many in all.
 _ACROSS = {2: 8, 4: 4, 8: 2, 16: 2}
 _IN_FLIGHT = {2: 32, 4: 16, 8: 8, 16: 8}
+_MOST_ACROSS = 4  # for a few rows. Each access holds its own factors in registers
 _SHORTEST_RAGGED_BYTES = 256  # a shorter row would be mostly its head and its tail
 LONGEST_FLAT = 128  # elements in a row
 
@@ -49,8 +50,8 @@ def configure_naive(task: GerTask) -> GerConfig:
 
 
 def is_one_run(a: Layout) -> bool:
-    """Whether A's rows are short, and follow each other with no gaps from an aligned start."""
-    return a.strides == (a.shape[1], 1) and a.align == VECTOR_BYTES and a.shape[1] <= LONGEST_FLAT
+    """Whether A's rows are short, and follow each other with no gaps."""
+    return a.strides == (a.shape[1], 1) and a.shape[1] <= LONGEST_FLAT
 
 
 def tiles_across(a: Layout, tile: GerTile) -> int:
@@ -84,10 +85,21 @@ def _largest_tile(a: Layout) -> GerTile:
     return GerTile(width, min(vectors // across, WARP), across, down)
 
 
+def _no_higher_than(tile: GerTile, a: Layout) -> GerTile:
+    """Where A has only a few long rows, the tile trades its height for length."""
+    rows, length = a.shape
+    while not tile.flat and tile.rows >= 2 * rows and tile.rows > 1 and 2 * tile.columns <= length:
+        if tile.down == 1:
+            tile = replace(tile, lanes=2 * tile.lanes)
+        else:
+            tile = replace(tile, down=tile.down // 2, across=max(tile.across, min(2 * tile.across, _MOST_ACROSS)))
+    return tile
+
+
 def configure_tiled(task: GerTask) -> GerConfig:
     """The tile is halved until it fills the chip."""
     a, _ = task.as_row_major(task.is_column_major)
-    tile = _largest_tile(a)
+    tile = _no_higher_than(_largest_tile(a), a)
     while a.count and tile.across * tile.down > 1 and task.target.wants_more_blocks(block_count(a, tile), a.count):
         tile = replace(tile, down=tile.down // 2) if tile.down > 1 else replace(tile, across=tile.across // 2)
     return GerConfig("tiled", task.is_column_major, tile)

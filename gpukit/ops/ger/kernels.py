@@ -134,7 +134,8 @@ def flat(spec: GerSpec, length: int) -> Built:
     start = kernel.a + first_row * length
 
     k.phase("Load this block's rows in vectors, any elements that are left over, and the factors")
-    cells = run_pieces(k, lefts.room * length, rows * length, width)
+    head = before_boundary(start) if spec.ragged else None
+    cells = run_pieces(k, lefts.room * length, rows * length, width, head)
     olds = [(start + first).load_vector(size, exists) for first, size, exists in cells]
     staged_lefts = lefts.staged("lefts", rows)
     staged_rights = kernel.rights.in_tile(k.constant(0, I64), length).staged("rights", length)

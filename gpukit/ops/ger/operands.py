@@ -41,7 +41,7 @@ class GerSpec:
     dtype: DType
     column_major: bool
     contiguous_rows: bool
-    ragged: bool  # whether rows may start and end between vectors
+    ragged: bool  # whether rows, or a flat tile's run, may start between vectors
     aligned_factors: bool  # whether the vector that runs along the rows can be read as A is
     tile: GerTile
     cache_hint: str

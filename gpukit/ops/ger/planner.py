@@ -32,7 +32,7 @@ def _plan(build: Callable[[GerSpec], Built], task: GerTask, config: GerConfig) -
         return Plan()
     is_aligned = a.allows_vectors(tile.width)
     if tile.flat:
-        require(is_one_run(a), f"aligned rows of at most {LONGEST_FLAT} elements, with no gaps between them")
+        require(is_one_run(a), f"rows of at most {LONGEST_FLAT} elements, with no gaps between them")
         build = partial(kernels.flat, length=fixed(a.shape[1]))
     elif not is_aligned:
         _require_ragged(a, tile)
@@ -41,7 +41,7 @@ def _plan(build: Callable[[GerSpec], Built], task: GerTask, config: GerConfig) -
         a.dtype,
         config.column_major,
         contiguous_rows=a.strides[1] == 1,
-        ragged=not (is_aligned or tile.flat),
+        ragged=a.align < VECTOR_BYTES if tile.flat else not is_aligned,
         aligned_factors=is_aligned and along_rows.allows_vectors(tile.width),
         tile=tile,
         cache_hint=config.cache_hint,
@@ -59,7 +59,8 @@ def _require_ragged(a: Layout, tile: GerTile) -> None:
     has_vectors = a.strides[1] == 1 and width * a.dtype.size == VECTOR_BYTES and a.shape[1] >= width
     require(has_vectors, f"aligned vectors of {width} elements in A")
     # A row's head and tail take a lane for each element, and a thread's rows must lie a multiple of `width` apart.
-    require(2 * width <= tile.lanes <= THREADS // width, f"{2 * width} to {THREADS // width} lanes, for ragged rows")
+    most = THREADS if tile.down == 1 else THREADS // width
+    require(2 * width <= tile.lanes <= most, f"{2 * width} to {most} lanes, for ragged rows")
 
 
 VARIANTS = VariantTable[GerTask, GerConfig](

@@ -14,7 +14,7 @@ import numpy as np
 
 from gpukit.dtypes import I32, U32
 from gpukit.ops.permute.kernels import THREADS, CopySpec
-from gpukit.ops.permute.walk import Walk
+from gpukit.ops.permute.walk import Walk, X, Y
 from gpukit.ptx.builder import Built, Kernel
 from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Condition, Value, all_of
@@ -29,7 +29,7 @@ _NARROW = 64  # a box takes the exact extent of an axis up to this long, and els
 
 def choose_box(walk: Walk, most_elements: int) -> tuple[int, ...]:
     """The box's extents. It doubles x's contiguous run and y's in turn, for as long as the box can hold them."""
-    orders = (walk.x_order, range(walk.last, -1, -1))
+    orders = (walk.order(X), walk.order(Y))
     runs = [1, 1]
 
     def box_for(runs: Sequence[int]) -> tuple[int, ...]:
@@ -63,14 +63,14 @@ def _per_word(element_bytes: int) -> int:
     return ceil_div(BANK_BYTES, element_bytes)
 
 
-def _wavefronts(threads: dict[int, int], strides: Sequence[int], element_bytes: int) -> int:
+def wavefronts(threads: dict[int, int], strides: Sequence[int], element_bytes: int) -> int:
     """What one access by the whole block costs in shared memory, summed over the places in a word that it may start."""
     numbers = np.arange(math.prod(threads.values()))
     coordinates = np.unravel_index(numbers, list(threads.values()), order="F")
     offsets = np.array([strides[axis] for axis in threads]) @ np.array(coordinates)
     lanes = lanes_per_phase(element_bytes)
     starts = np.arange(_per_word(element_bytes))[:, None]
-    words = (offsets + starts) // len(starts)
+    words = (offsets - offsets.min() + starts) // len(starts)
     phases, distinct = np.divmod(np.unique((numbers + starts * THREADS) // lanes << 32 | words), 1 << 32)
     per_bank = np.bincount(phases * lanes + distinct % lanes, minlength=(phases[-1] + 1) * lanes)
     return int(per_bank.reshape(-1, lanes).max(axis=1).sum())
@@ -92,7 +92,7 @@ def _padded_strides(box: Sequence[int], orders: Sequence[Sequence[int]], element
                 size = strides[axis] * box[axis]
             if size > volume * 3 // 2:
                 continue
-            if (cost := sum(_wavefronts(threads, strides, element_bytes) for threads in thread_boxes)) < best_cost:
+            if (cost := sum(wavefronts(threads, strides, element_bytes) for threads in thread_boxes)) < best_cost:
                 best = strides
                 best_cost = cost
             if best_cost == fewest * _per_word(element_bytes):

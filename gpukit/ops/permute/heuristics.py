@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from gpukit.layouts import Layout, vector_widths
 from gpukit.ops.permute import box
 from gpukit.ops.permute.kernels import THREADS
+from gpukit.ops.permute.runs import Runs, choose_staged_box
 from gpukit.ops.permute.walk import Walk, X, Y
 from gpukit.ops.problem import Config
 from gpukit.ptx.pointers import CACHE_HINTS
@@ -17,12 +18,14 @@ from gpukit.tiles.indexing import Tiling, index_bits
 
 _SHORTEST_RUN_BYTES = 64  # two sectors; shorter runs are gathered through shared memory
 _TILE_BYTES = 16 * 1024
+_STAGE_BYTES = 18 * 1024  # a little more, since a box's extents are rounded to share an axis evenly
 _SMALLEST_TILE_BYTES = 4 * 1024
 # Vectors along a tile's rows. Ragged ones lose a vector and part of a sector, so they are longer.
 _ALIGNED_VECTORS = 8
 _RAGGED_VECTORS = 16
 # By element size, the shortest ragged rows that repay realigning. A copy's must be twice as long.
 _SHORTEST_RAGGED_BYTES = {1: 128, 2: 128, 4: 256, 8: 512, 16: math.inf}
+_LEAST_FILL = 0.65  # of ragged tiles, on average
 _SCALES = (1, 0.5, 0.25, 0.125)  # of the tile that suits a large problem
 MOST_CHANNELS = 16  # a vector of each must fit in a thread's registers
 _COPIES_PER_THREAD = {1: 32, 2: 16, 4: 16, 8: 8, 16: 4}  # by element size, to keep the memory bus busy
@@ -52,6 +55,7 @@ class CopyConfig(Config):
     index_bits: int = 32
     grid_order: str = "y"  # neighbouring blocks take tiles that are neighbours in this operand
     cache_hint: str = "none"
+    staged: bool = False  # whether a box's runs pass through shared memory as vectors
 
 
 _Chooser = Callable[[Walk, float], CopyConfig]  # gives a variant's tile, at a scale
@@ -78,6 +82,8 @@ def copy_candidates(task: CopyTask) -> Iterator[CopyConfig]:
     default = _configured(task, _CHOOSERS[preferred_variants(task)[0]])
     for choose, scale in itertools.product(_CHOOSERS.values(), (0.25, 0.5, 1, 2)):
         yield _configured(task, choose, scales=[scale])
+    if default.staged:
+        yield _configured(task, _box)
     if len(default.tile) > 1:
         yield replace(default, grid_order="x")
     yield from (replace(default, cache_hint=hint) for hint in CACHE_HINTS)
@@ -93,7 +99,7 @@ def _configured(task: CopyTask, choose: _Chooser, widen: int = 0, scales: Sequen
     for scale in scales:
         config = choose(walk, scale)
         tiles = tiling_of(walk, config).count(walk.axes)
-        shared_bytes = math.prod(config.tile) * walk.element_bytes
+        shared_bytes = math.prod(config.tile) * walk.element_bytes * (2 if config.staged else 1)
         fills_chip = not task.target.wants_more_blocks(tiles // tiles_per_block(config), task.x.count)
         if fills_chip and task.target.blocks_with_shared(shared_bytes) >= 2:
             break
@@ -127,12 +133,23 @@ def preferred_variants(task: CopyTask) -> list[str]:
     size = walk.element_bytes
     if walk.x_order[0] == walk.last:
         has_long_runs = len(walk.axes) == 1 or walk.axes[-1].extent * size >= _SHORTEST_RUN_BYTES
-        return ["copy" if has_long_runs else "packed"]
+        is_narrow = size < BANK_BYTES and _copy(walk).vector == 1
+        return ["copy" if has_long_runs and not (is_narrow and _staged(walk)) else "packed"]
     tiled = _tiled(walk)
     has_wide_accesses = (tiled.vector > 1 and tiled.vector * size >= BANK_BYTES) or size == VECTOR_BYTES
     is_large_enough = math.prod(tiled.tile) * size >= _SMALLEST_TILE_BYTES
     has_few_channels = _packed(walk).vector > 1
-    return ["tiled" if has_wide_accesses and is_large_enough and not has_few_channels else "packed"]
+    is_better_packed = has_few_channels or _box_fits_better(walk, tiled)
+    return ["tiled" if has_wide_accesses and is_large_enough and not is_better_packed else "packed"]
+
+
+def _box_fits_better(walk: Walk, tiled: CopyConfig) -> bool:
+    """Whether ragged tiles would be largely empty, where a staged box holds the short rows whole, as one long run."""
+    room = tiling_of(walk, tiled).count(walk.axes) * math.prod(tiled.tile)
+    if not any(walk.ragged(VECTOR_BYTES // walk.element_bytes)) or walk.count >= _LEAST_FILL * room:
+        return False
+    staged = _staged(walk)
+    return staged is not None and any(len(Runs.of(walk, side, staged.tile).inner) > 1 for side in (X, Y))
 
 
 def _naive(walk: Walk, scale: float) -> CopyConfig:
@@ -236,7 +253,24 @@ def _packed(walk: Walk, scale: float = 1) -> CopyConfig:
             lanes = min(threads, next_power_of_two(vectors))
             tile = _tile_along(walk, {channels: walk.axes[channels].extent, pixels: lanes * width})
             return CopyConfig("packed", tile, vector=width, runs=threads // lanes)
+    return _staged(walk, scale) or _box(walk, scale)
+
+
+def _box(walk: Walk, scale: float = 1) -> CopyConfig:
     return CopyConfig("packed", box.choose_box(walk, int(scale * THREADS * _COPIES_PER_THREAD[walk.element_bytes])))
+
+
+def _staged(walk: Walk, scale: float = 1) -> CopyConfig | None:
+    """None where the elements are wide enough as they are, or the runs too short to repay their heads and tails.
+
+    A tiny array gains nothing either, and a plain box's PTX suits more sizes.
+    """
+    size = walk.element_bytes
+    if size > BANK_BYTES or walk.count * size < _SMALLEST_TILE_BYTES:
+        return None
+    tile = choose_staged_box(walk, int(scale * _STAGE_BYTES / size))
+    shortest = min(Runs.of(walk, side, tile).length for side in (X, Y))
+    return CopyConfig("packed", tile, staged=True) if shortest * size >= _SHORTEST_RUN_BYTES else None
 
 
 _CHOOSERS: dict[str, _Chooser] = {"copy": _copy, "tiled": _tiled, "packed": _packed}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from gpukit.layouts import vector_widths
-from gpukit.ops.knobs import CACHE_HINT, INDEX_BITS, Knob, Knobs, powers_of_two
+from gpukit.ops.knobs import CACHE_HINT, INDEX_BITS, SWITCH, Knob, Knobs, powers_of_two
 from gpukit.ops.permute.heuristics import CopyConfig, CopyTask, fewest_pixels, pixel_side
 from gpukit.ops.permute.walk import Walk, X
 from gpukit.sizes import next_power_of_two
@@ -58,7 +58,7 @@ def _tiled(walk: Walk, config: CopyConfig) -> Knobs:
 def _packed(walk: Walk, config: CopyConfig) -> Knobs:
     """With vectors, this is the kernel between planes and pixels."""
     width = VECTOR_BYTES // walk.element_bytes
-    vector = Knobs.of(Knob("vector", sorted({1, width})))
+    vector = Knobs.of(Knob("vector", sorted({1, width})), Knob("staged", SWITCH))
     if config.vector == 1:
         return vector
     channels, pixels = walk.fast_axes(pixel_side(config))
@@ -68,6 +68,7 @@ def _packed(walk: Walk, config: CopyConfig) -> Knobs:
     most = MAX_BLOCK_THREADS // config.runs * width
     needs = {
         f"a vector of 1 or {width}": config.vector == width,
+        "vector=1, to be staged": not config.staged,
         "a tile of pixels and their channels alone, to use vectors": set(others) <= {1},
         f"a power of two from {fewest} to {most} pixels": _are_powers_of_two(length) and fewest <= length <= most,
     }

@@ -8,6 +8,8 @@ from gpukit.layouts import Layout
 from gpukit.ops.permute import box, heuristics, kernels
 from gpukit.ops.permute.heuristics import CopyConfig, CopyTask
 from gpukit.ops.permute.kernels import CopySpec
+from gpukit.ops.permute.runs import Runs, inner_corners
+from gpukit.ops.permute.staged import staged
 from gpukit.ops.permute.tiled import tiled
 from gpukit.ops.permute.walk import Walk, X, Y
 from gpukit.ops.problem import require
@@ -37,6 +39,8 @@ def _plan(build: Build, task: CopyTask, config: CopyConfig) -> Plan:
     built = build(walk, config, spec)
     pointers = {"x": AddressOf(task.buffers[X]), "y": AddressOf(task.buffers[Y])}
     arguments: dict[str, Argument] = {**pointers, **tiling.arguments(walk.axes), "tiles": tiles}
+    if config.staged:
+        arguments |= inner_corners(walk, config.tile)
     return Plan((built.launch(ceil_div(tiles, heuristics.tiles_per_block(config)), arguments),))
 
 
@@ -63,6 +67,10 @@ def _build_tiled(walk: Walk, config: CopyConfig, spec: CopySpec) -> Built:
 
 
 def _build_packed(walk: Walk, config: CopyConfig, spec: CopySpec) -> Built:
+    if config.staged:
+        sides = Runs.of(walk, X, config.tile), Runs.of(walk, Y, config.tile)
+        require(all(runs.length >= runs.width > 1 for runs in sides), "runs of 16 bytes in x and y, to be staged")
+        return staged(spec, sides)
     if config.vector == 1:
         return box.packed(spec)
     side = heuristics.pixel_side(config)

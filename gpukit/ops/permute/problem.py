@@ -53,7 +53,8 @@ class _Rearrangement(Problem[CopyConfig]):
         return copy_knobs(self.task(layouts, target), config)
 
     def slow_path(self, layouts: Layouts, target: Target, config: CopyConfig) -> str | None:
-        return SINGLE_ELEMENTS if self.dtype.size * config.widen * config.vector < BANK_BYTES else None
+        is_narrow = not config.staged and self.dtype.size * config.widen * config.vector < BANK_BYTES
+        return SINGLE_ELEMENTS if is_narrow else None
 
     def plan(self, layouts: Layouts, target: Target, config: CopyConfig) -> Plan:
         return VARIANTS.plan(self.task(layouts, target), config)

@@ -11,10 +11,8 @@ from gpukit.ptx.values import Condition, Value, all_of
 from gpukit.ptx.vectors import Vector
 from gpukit.sizes import next_power_of_two
 from gpukit.tiles.indexing import TilePosition, clamp_to_tile, scaled
-from gpukit.tiles.ragged import before_boundary, past_boundary, realign_across_lanes, rounded_down
+from gpukit.tiles.ragged import DeferredVector, before_boundary, past_boundary, realign_across_lanes, rounded_down
 
-# Gives a vector that has been loaded. It is called late, since realigning must wait for the load.
-DeferredVector = Callable[[], Vector]
 # Gives the place in shared memory of an element, from its column, row and layer.
 ElementSlot = Callable[[Value, Value, Value], Pointer]
 

@@ -38,6 +38,10 @@ class Walk:
         strides = [axis.strides[X] for axis in self.axes]
         return tuple(sorted(range(self.last, -1, -1), key=lambda a: abs(strides[a]) if strides[a] else math.inf))
 
+    def order(self, side: int) -> tuple[int, ...]:
+        """The axes from that side's fastest to its slowest."""
+        return self.x_order if side == X else tuple(range(self.last, -1, -1))
+
     def has_vectors(self, side: int, axis: int, width: int, joined: int | None = None) -> bool:
         """Whether that side is made of aligned vectors along `axis`, or along `axis` and then `joined`."""
         if width == 1:

@@ -10,8 +10,8 @@ from gpukit.ops.problem import Config, require
 from gpukit.ops.softmax.row import Share
 from gpukit.plan import AddressOf
 from gpukit.ptx.pointers import CACHE_HINTS
-from gpukit.sizes import ceil_div, next_power_of_two
-from gpukit.targets import MAX_BLOCK_THREADS, VECTOR_BYTES, WARP, Feature, Target
+from gpukit.sizes import ceil_div, next_power_of_two, smaller
+from gpukit.targets import BANK_BYTES, MAX_BLOCK_THREADS, VECTOR_BYTES, WARP, Feature, Target
 from gpukit.tiles.indexing import index_bits
 
 _LINE_BYTES = 128  # a team should cover at least this at once
@@ -56,43 +56,73 @@ def _in_step(layout: Layout, x: Layout, width: int) -> bool:
     )
 
 
-def has_vectors(layout: Layout, x: Layout, share: Share) -> bool:
+def _has_vectors(layout: Layout, x: Layout, share: Share) -> bool:
     """Whether the operand can be accessed in the share's vectors. A wider type than x's takes several for each."""
     width = min(share.width, vector_widths(layout.dtype.size)[0])
     return _in_step(layout, x, width) if share.ragged else layout.allows_vectors(width)
 
 
+def can_access(x: Layout, y: Layout, share: Share) -> bool:
+    """Whether x and y can be accessed in the share's vectors."""
+    if share.realigned:
+        return all(each.strides[-1] == 1 and share.width * each.dtype.size == VECTOR_BYTES for each in (x, y))
+    return _has_vectors(x, x, share) and _has_vectors(y, x, share)
+
+
+def has_mask_vectors(mask: Layout, x: Layout, y: Layout, share: Share) -> bool:
+    """Realigned vectors start where y's do."""
+    if share.realigned:
+        return y.align == VECTOR_BYTES and _has_vectors(mask, y, share)
+    return _has_vectors(mask, x, share)
+
+
 def is_one_run(layouts: Layouts) -> bool:
-    """Whether x and y are dense and aligned, and no mask has to be read beside them."""
-    axes = merge_axes(shared_axes(layouts["x"], layouts["y"]))
-    is_dense = all(set(axis.strides) == {1} for axis in axes)
-    return is_dense and "mask" not in layouts and all(layouts[name].align == VECTOR_BYTES for name in "xy")
+    """Whether y is dense, and x's rows follow each other with at most a small gap."""
+    *outer, row = shared_axes(layouts["x"], layouts["y"])
+    axes = merge_axes(outer)
+    if len(axes) > 1 or (row.extent > 1 and row.strides != (1, 1)):
+        return False
+    x_pitch, y_pitch = axes[0].strides if axes else (row.extent, row.extent)
+    widest_gap = smaller(row.extent, VECTOR_BYTES // layouts["x"].dtype.size - 1)
+    return y_pitch == row.extent and 0 <= x_pitch - row.extent <= widest_gap
+
+
+def is_dense(layout: Layout) -> bool:
+    return all(axis.strides == (1,) for axis in merge_axes(shared_axes(layout)))
+
+
+def is_aligned_run(layouts: Layouts) -> bool:
+    """Whether x and y have no gaps, and start at 16-byte boundaries."""
+    return all(is_dense(layouts[name]) and layouts[name].align == VECTOR_BYTES for name in "xy")
 
 
 def _access(x: Layout, y: Layout) -> Share:
     """The widest vectors. Rows that start anywhere still get them, with their two ends done apart."""
     widths = vector_widths(max(x.dtype.size, y.dtype.size))  # two stores for a vector would each fill half a sector
     choices = [Share(width, ragged) for width in widths for ragged in (False, True)]
+    if x.dtype.size < BANK_BYTES:  # wider elements fill the bus one at a time
+        choices.insert(-2, Share(widths[0], ragged=True, realigned=True))
     return next(
         share
         for share in choices
         if not share.ragged or x.shape[-1] >= _RAGGED_VECTORS * share.width
-        if has_vectors(x, x, share) and has_vectors(y, x, share)
+        if can_access(x, y, share)
     )
 
 
 class _ShareChooser:
     """Gives the best share of a row for each variant, or None where the row is too wide for it."""
 
-    def __init__(self, layouts: Layouts, target: Target, may_be_flat: bool = False) -> None:
+    def __init__(self, task: SoftmaxTask, may_be_flat: bool = False) -> None:
+        layouts = task.layouts
         self.x = layouts["x"]
-        self.target = target
+        self.target = task.target
         self.rows = self.x.count // max(self.x.shape[-1], 1)
         self.access = _access(layouts["x"], layouts["y"])
         widest = VECTOR_BYTES // max(self.x.dtype.size, layouts["y"].dtype.size)
         is_short = self.x.shape[-1] < _RAGGED_VECTORS * widest
         if may_be_flat and self.access.width < widest and is_short and is_one_run(layouts):
-            self.access = Share(math.gcd(self.x.shape[-1], widest), flat=True)
+            self.access = Share(min(widest, self.x.vector_width(), layouts["y"].vector_width()), flat=True)
         width = self.access.width
         ragged = self.access.ragged
         masked = "mask" in layouts
@@ -101,10 +131,14 @@ class _ShareChooser:
         # What fits in 64 registers, so that a block of 1024 threads does not spill.
         elements = 16 if self.x.dtype is F64 or width == 1 else 24 if ragged and masked else 32
         self.held = max(1, elements // width)
-        self.can_hold_twice = elements == 32 and not masked
-        self.least_team = 2 * width * ragged  # a thread for each element of the two ends
-        whole_line = min(next_power_of_two(self.vectors), _LINE_BYTES // self.vector_bytes, WARP)
-        self.team = max(1 if self.access.flat else whole_line, self.least_team, self._team_holding(self.held))
+        # A causal row loads only half of what it holds, so it needs more warps to keep as much in flight.
+        self.can_hold_twice = elements == 32 and not (masked or task.causal or self.access.realigned)
+        self.least_team = self.access.most_in_ends
+        if self.access.flat:  # with fewer, rows of an even length would start in the same banks
+            fewest = math.gcd(self.vectors, LARGEST_FLAT_TEAM)
+        else:
+            fewest = min(next_power_of_two(self.vectors), _LINE_BYTES // self.vector_bytes, WARP)
+        self.team = max(fewest, self.least_team, self._team_holding(self.held))
 
     def _team_holding(self, vectors: int) -> int:
         return next_power_of_two(ceil_div(self.vectors, vectors))
@@ -152,9 +186,15 @@ class _ShareChooser:
         at_once = self.held if self.x.dtype.size == 2 else max(1, self.held // 2)
         return replace(self.access, team=team, vectors=at_once, blocks=blocks, stashed=stashed)
 
+    @property
+    def stashes_per_sm(self) -> int:
+        """How many whole rows fit an SM's shared memory, each with its slack."""
+        return self.target.sm_shared_bytes // (self.vectors * self.vector_bytes + _STASH_SLACK_BYTES)
+
     def online(self) -> Share:
-        two_fit = self.vectors * self.vector_bytes <= self.target.sm_shared_bytes // 2 - _STASH_SLACK_BYTES
-        team = max(WARP, min(self._team_holding(self.held), 512 if two_fit else MAX_BLOCK_THREADS))
+        """The smaller the blocks, the more rows an SM has in different phases."""
+        most = {0: MAX_BLOCK_THREADS, 1: MAX_BLOCK_THREADS, 2: 512}.get(self.stashes_per_sm, 256)
+        team = max(WARP, min(self._team_holding(self.held), most))
         return self._in_two_passes(team, 1, self.target.block_shared_bytes - _RESERVED_SHARED_BYTES)
 
     def split(self) -> Share:
@@ -166,12 +206,15 @@ class _ShareChooser:
 
 
 def preferred_variants(task: SoftmaxTask) -> list[str]:
-    row = _ShareChooser(task.layouts, task.target)
+    row = _ShareChooser(task)
     has_cluster = task.target.sm in _FAST_CLUSTERS and row.team > _CLUSTER_FROM
     blocks = _LARGEST_CLUSTER if has_cluster else 1
     leaves_sms_idle = 2 * row.rows * blocks <= task.target.gpu.sms
     if leaves_sms_idle and row.vectors * row.vector_bytes >= _SPLIT_FROM_BYTES * blocks:
         return ["split"]
+    # Registers would be held for the hidden columns too, which a loop skips.
+    if task.causal and row.team >= _CLUSTER_FROM and row.stashes_per_sm > 2 and row.rows >= 2 * task.target.gpu.sms:
+        return ["online"]
     return ["cluster" if has_cluster else "on-chip" if row.on_chip() else "online"]
 
 
@@ -192,7 +235,7 @@ def configure_naive(task: SoftmaxTask) -> SoftmaxConfig:
 
 
 def configure_on_chip(task: SoftmaxTask) -> SoftmaxConfig:
-    row = _ShareChooser(task.layouts, task.target, may_be_flat=True)
+    row = _ShareChooser(task, may_be_flat=True)
     share = row.on_chip()
     most = MAX_BLOCK_THREADS * row.held * row.access.width
     require(share is not None, f"rows of at most {most} columns; use the online variant")
@@ -201,21 +244,21 @@ def configure_on_chip(task: SoftmaxTask) -> SoftmaxConfig:
 
 
 def configure_cluster(task: SoftmaxTask) -> SoftmaxConfig:
-    return _config(task, "cluster", _ShareChooser(task.layouts, task.target).cluster())
+    return _config(task, "cluster", _ShareChooser(task).cluster())
 
 
 def configure_split(task: SoftmaxTask) -> SoftmaxConfig:
-    return _config(task, "split", _ShareChooser(task.layouts, task.target).split())
+    return _config(task, "split", _ShareChooser(task).split())
 
 
 def configure_online(task: SoftmaxTask) -> SoftmaxConfig:
-    return _config(task, "online", _ShareChooser(task.layouts, task.target).online())
+    return _config(task, "online", _ShareChooser(task).online())
 
 
 def softmax_candidates(task: SoftmaxTask, default: SoftmaxConfig) -> Iterator[SoftmaxConfig]:
     """The default with each cache hint, and other sizes of team in each variant."""
     yield from (replace(default, cache_hint=hint) for hint in CACHE_HINTS)
-    row = _ShareChooser(task.layouts, task.target)
+    row = _ShareChooser(task)
     online = configure_online(task)
     split = configure_split(task)
     if row.vectors >= 4 * _SPLIT_THREADS and row.rows < task.target.gpu.sms:

@@ -12,17 +12,17 @@ from itertools import chain
 
 from gpukit.dtypes import F64, I32, I64
 from gpukit.ops.softmax.row import SoftmaxKernel, SoftmaxSpec, Span
-from gpukit.ptx.builder import Built, Kernel
+from gpukit.ptx.builder import Built
 from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Value, maximum
 from gpukit.ptx.vectors import Vector
 from gpukit.targets import VECTOR_BYTES, WARP
-from gpukit.tiles.indexing import clamp_to_tile
-from gpukit.tiles.ragged import run_pieces
+from gpukit.tiles.indexing import clamp_to_tile, index_type
+from gpukit.tiles.ragged import DeferredVector, before_boundary, past_boundary, run_pieces
 from gpukit.tiles.softmax import RunningSum, exp_difference, merge_warps, rescale
 
 
-def _scores(spans: Sequence[Span], loaded: Sequence[Vector]) -> list[list[Value]]:
+def _scores(spans: Sequence[Span], loaded: Sequence[DeferredVector]) -> list[list[Value]]:
     return [span.scores(vector) for span, vector in zip(spans, loaded, strict=True)]
 
 
@@ -63,34 +63,57 @@ def on_chip(spec: SoftmaxSpec) -> Built:
 
 @cache
 def flat(spec: SoftmaxSpec) -> Built:
-    """As `on_chip`, for short rows with no gaps between them. They are moved in vectors that take no notice of where
-    rows end, and each team finds its own in shared memory."""
+    """As `on_chip`, for short rows that make one run. They are moved in vectors that take no notice of where rows end,
+    and each team finds its own in shared memory."""
     kernel = SoftmaxKernel(spec, "staged in shared memory")
     k = kernel.k
-    share = spec.share
-    capacity = spec.rows_per_block * share.team * share.vectors * share.width
-    first = kernel.first_row.to(I64) * kernel.cols.to(I64)
-    count = clamp_to_tile(kernel.rows - kernel.first_row, spec.rows_per_block) * kernel.cols.to(I32)
-    x, y = (kernel.pointers[name] + first for name in "xy")
-    x_tile = k.shared("x_tile", x.dtype, capacity)
-    y_tile = k.shared("y_tile", y.dtype, capacity)
-    kernel.pointers |= {"x": x_tile + -first, "y": y_tile + -first}
+    inputs = [_StagedRows(kernel, "x", spec.ragged_run, may_have_gaps=spec.ragged_run)]
+    if spec.staged_mask:
+        inputs.append(_StagedRows(kernel, "mask", is_ragged=True))
+    y = _StagedRows(kernel, "y", spec.ragged_run)
+    kernel.pointers |= {run.name: run.stage + -run.offset for run in (*inputs, y)}
 
-    k.phase("Stage x")
-    _copy_run(k, x, x_tile, count, capacity)
+    k.phase("Stage the inputs")
+    _copy([(run.start + at, run.stage + at, size, exists) for run in inputs for at, size, exists in run.pieces()])
     k.barrier()
     _in_registers(kernel)
     k.phase("Store y")
     k.barrier()
-    _copy_run(k, y_tile, y, count, capacity)
+    _copy([(y.stage + at, y.start + at, size, exists) for at, size, exists in y.pieces()])
     return k.finish()
 
 
-def _copy_run(k: Kernel, source: Pointer, target: Pointer, count: Value, capacity: int) -> None:
-    pieces = run_pieces(k, count, capacity, VECTOR_BYTES // source.dtype.size)
-    loaded = [(source + first).load_vector(size, exists) for first, size, exists in pieces]
-    for (first, _, exists), vector in zip(pieces, loaded, strict=True):
-        (target + first).store(vector, exists)
+class _StagedRows:
+    """A block's rows of one operand, and their stage in shared memory. Both start equally far past a boundary."""
+
+    def __init__(self, kernel: SoftmaxKernel, name: str, is_ragged: bool, may_have_gaps: bool = False) -> None:
+        self.k = k = kernel.k
+        self.name = name
+        spec = kernel.spec
+        operand = kernel.pointers[name]
+        self.width = VECTOR_BYTES // operand.dtype.size
+        cols = kernel.cols.to(I32)
+        pitch = k.parameter("pitch", I32, f"elements from one row of {name} to the next") if may_have_gaps else cols
+        longest = spec.share.team * spec.share.vectors * spec.share.width
+        widest_gap = min(longest, self.width - 1) if may_have_gaps else 0
+        self.capacity = spec.rows_per_block * (longest + widest_gap)
+        rows = clamp_to_tile(kernel.rows - kernel.first_row, spec.rows_per_block)
+        self.count = (rows - 1) * pitch + cols
+        self.offset = kernel.first_row.to(I64) * pitch.to(I64)
+        self.start = operand + self.offset
+        self.head = before_boundary(self.start) if is_ragged else None
+        stage = k.shared(f"{name}_tile", operand.dtype, self.capacity + self.width * is_ragged)
+        self.stage = stage + past_boundary(self.start) if is_ragged else stage
+
+    def pieces(self) -> list[tuple[Value, int, Value]]:
+        return run_pieces(self.k, self.count, self.capacity, self.width, self.head)
+
+
+def _copy(moves: Sequence[tuple[Pointer, Pointer, int, Value]]) -> None:
+    """Each move has its source, its target, its size and its guard. All are in flight at once."""
+    loaded = [source.load_vector(size, exists) for source, _, size, exists in moves]
+    for (_, target, _, exists), vector in zip(moves, loaded, strict=True):
+        target.store(vector, exists)
 
 
 def _in_registers(kernel: SoftmaxKernel) -> None:
@@ -124,6 +147,7 @@ class _TwoPasses:
         self.share = share = kernel.spec.share
         k = kernel.k
         (self.row,) = kernel.own_rows()
+        self.step = share.vectors * share.span
         self.ends = self.row.ends()
         self.end_scores = _scores(self.ends, [span.load() for span in self.ends])
         if share.stashed:
@@ -131,7 +155,8 @@ class _TwoPasses:
             self.stash = stash + k.thread * share.width
 
     def _steps(self) -> AbstractContextManager[Value]:
-        return self.kernel.k.loop(0, self.row.vectors, self.share.vectors * self.share.span)
+        """As far as any causal limit."""
+        return self.kernel.k.loop(0, self.row.visible_vectors, self.step)
 
     def _slots(self, first: Value) -> Iterator[tuple[Pointer, Value]]:
         """Where the stash has each of this step's vectors, and whether it has room for it."""
@@ -150,7 +175,7 @@ class _TwoPasses:
             loaded = [span.load() for span in spans]
             if self.share.stashed:
                 for (slot, fits), vector in zip(self._slots(first), loaded, strict=True):
-                    slot.store(vector, fits)
+                    slot.store(vector(), fits)
             running.add([*chain(*_scores(spans, loaded))])
         for scores in self.end_scores:
             running.add(scores)
@@ -167,8 +192,21 @@ class _TwoPasses:
             spans = self.row.body(first)
             for span, scores in zip(spans, _scores(spans, self._load_again(spans, first)), strict=True):
                 span.write(exp_difference(scores, row_max, scale), factor)
+        if self.kernel.spec.causal:
+            self._write_hidden(factor)
 
-    def _load_again(self, spans: Sequence[Span], first: Value) -> list[Vector]:
+    def _write_hidden(self, factor: Value) -> None:
+        """Zeros, or NaN in a row that has one."""
+        k = self.kernel.k
+        k.phase("The steps past the causal limit")
+        zeros = [k.constant(0, self.kernel.working)] * self.share.width
+        unsigned = index_type(self.kernel.spec.tiling.index_bits)
+        steps = (self.row.visible_vectors + (self.step - 1)).to(unsigned) // self.step
+        with k.loop(steps.to(self.kernel.index) * self.step, self.row.vectors, self.step) as first:
+            for span in self.row.body(first):
+                span.write(zeros, factor)
+
+    def _load_again(self, spans: Sequence[Span], first: Value) -> list[DeferredVector]:
         if not self.share.stashed:
             return [span.load() for span in spans]
         kept = [(fits, slot.load_vector(self.share.width, fits)) for slot, fits in self._slots(first)]

@@ -18,10 +18,14 @@ def softmax_knobs(task: SoftmaxTask, config: SoftmaxConfig) -> Knobs:
         Knob("share.vectors", range(1, 129)),
         Knob("share.width", sorted(vector_widths(task.layouts["x"].dtype.size))),
         Knob("share.ragged", SWITCH),
+        Knob("share.realigned", SWITCH),
         needs={
             f"a thread to hold at most {_MOST_HELD} elements": held <= _MOST_HELD,
             # Each element of a row's two ends takes a thread.
             "a team of at least twice the width, for ragged rows": not share.ragged or share.team >= 2 * share.width,
+            "ragged=true and a team of at least four times the width, to realign": (
+                not share.realigned or (share.ragged and share.team >= share.most_in_ends)
+            ),
         },
     )
     teams = {

@@ -7,7 +7,7 @@ from gpukit.dtypes import UNSIGNED
 from gpukit.layouts import Axis, Layout, Layouts, merge_axes, shared_axes
 from gpukit.ops.problem import require
 from gpukit.ops.softmax import heuristics, kernels
-from gpukit.ops.softmax.heuristics import SMALL_BLOCK, SoftmaxConfig, SoftmaxTask, has_vectors
+from gpukit.ops.softmax.heuristics import SMALL_BLOCK, SoftmaxConfig, SoftmaxTask
 from gpukit.ops.softmax.row import Share, SoftmaxSpec
 from gpukit.ops.variants import Variant, VariantTable
 from gpukit.plan import Argument, Plan
@@ -24,7 +24,8 @@ def _sure_vectors(share: Share, cols: int) -> int:
     require(cols // share.width <= share.team * share.vectors, "rows that fit its registers")
     if share.team < WARP or share.rows > 1:  # such a team cannot simply leave if it has no row
         return 0
-    least = (cols - (share.width - 1) * share.ragged) // share.width
+    outside = 3 * share.width - 2 if share.realigned else (share.width - 1) * share.ragged  # at most, of the columns
+    least = (cols - outside) // share.width
     return next((n for n in (share.vectors, share.vectors - 1) if least >= n * share.team), 0)
 
 
@@ -61,8 +62,8 @@ def _plan(task: SoftmaxTask, config: SoftmaxConfig) -> Plan:
     if layouts.get("lse", x).count == 0:
         return Plan()
     operands = {"x": x, "y": y} | ({"mask": layouts["mask"].broadcast(x.shape)} if "mask" in layouts else {})
-    require(has_vectors(x, x, share) and has_vectors(y, x, share), f"aligned vectors of {share.width} elements")
-    require(not share.flat or heuristics.is_one_run(layouts), "aligned rows with no gaps between them, and no mask")
+    require(heuristics.can_access(x, y, share), f"aligned vectors of {share.width} elements")
+    require(not share.flat or heuristics.is_one_run(layouts), "a dense y, and only small gaps between x's rows")
     launched = _kernels(config)
     cols = x.shape[-1]
     queries = x.shape[-2] if x.rank > 1 else 1
@@ -77,13 +78,15 @@ def _plan(task: SoftmaxTask, config: SoftmaxConfig) -> Plan:
         task.target,
         dtypes=(x.dtype, y.dtype, UNSIGNED[mask.dtype.size] if mask else None),
         contiguous=frozenset(name for name, layout in operands.items() if layout.strides[-1] == 1),
-        mask_vectors=mask is not None and has_vectors(mask, x, share),
+        mask_vectors=mask is not None and heuristics.has_mask_vectors(mask, x, y, share),
         causal=causal is not None,
         tiling=tiling,
         share=share,
         threads=max(share.team // share.blocks, _LEAST_THREADS.get(config.variant, 0)),
         scaled=task.scale != 1,
         sure=_sure_vectors(share, cols) if launched[0] in (kernels.on_chip, kernels.flat) else 0,
+        ragged_run=share.flat and not heuristics.is_aligned_run(layouts),
+        staged_mask=share.flat and mask is not None and heuristics.is_dense(mask),
         gain=task.gain,
         cache_hint=config.cache_hint,
     )
@@ -91,6 +94,7 @@ def _plan(task: SoftmaxTask, config: SoftmaxConfig) -> Plan:
         **task.addresses,
         "rows": rows,
         "cols": cols,
+        "pitch": larger(axes[-1].strides[0], cols),  # a single row has no stride
         "scale": task.scale,
         "diagonal": 0 if causal == "top-left" else cols - queries,
         **{f"{name}_column_stride": layout.strides[-1] for name, layout in operands.items()},

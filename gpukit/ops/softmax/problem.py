@@ -65,6 +65,11 @@ class Softmax(Problem[SoftmaxConfig]):
     def _shape(self) -> tuple[int, ...]:
         return self.input_shape or (self.rows, self.cols)
 
+    @property
+    def _queries(self) -> int:
+        """The rows along which a causal limit moves."""
+        return self._shape[-2] if len(self._shape) > 1 else 1
+
     def view(self, name: str, array: Array) -> Array:
         return check_mask(array, self._shape) if name == "mask" else super().view(name, array)
 
@@ -78,7 +83,7 @@ class Softmax(Problem[SoftmaxConfig]):
     def read_shares(self) -> dict[str, float]:
         if not (self.causal and self.rows and self.cols):
             return {}
-        queries = self._shape[-2] if len(self._shape) > 1 else 1
+        queries = self._queries
         steps = min(queries, self.cols)  # the rows of the triangle, each a column longer than the last
         beside = (queries - steps) * self.cols if self.causal_align == "top-left" else (self.cols - steps) * steps
         return dict.fromkeys(("x", "mask"), (steps * (steps + 1) // 2 + beside) / (queries * self.cols))
@@ -97,10 +102,16 @@ class Softmax(Problem[SoftmaxConfig]):
 
     def slow_path(self, layouts: Layouts, target: Target, config: SoftmaxConfig) -> str | None:
         share = config.share
-        if share.width == 1 and not share.flat and self.dtype.size < BANK_BYTES:
-            return SINGLE_ELEMENTS
-        held = (share.stashed or share.vectors) * share.team * share.width + 2 * share.width
-        return "part of each row is read twice, since the chip cannot hold it" if held < self.cols else None
+        held = (share.stashed or share.vectors) * share.team * share.width + share.most_in_ends
+        widest = min(self._queries, self.cols) if self.causal_align == "top-left" else self.cols
+        is_narrow = share.width == 1 and not share.flat and self.dtype.size < BANK_BYTES
+        reasons = {
+            "each row is read three times, by one thread": config.variant == "naive",
+            SINGLE_ELEMENTS: is_narrow,
+            "each row is split over many blocks, and read by each of two launches": config.variant == "split",
+            "part of a row is read twice, since its blocks' shared memory cannot hold it": held < widest,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
 
     def plan(self, layouts: Layouts, target: Target, config: SoftmaxConfig) -> Plan:
         return VARIANTS.plan(self.task(layouts, target), config)

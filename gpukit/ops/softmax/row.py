@@ -12,6 +12,7 @@ from gpukit.ptx.vectors import Vector
 from gpukit.targets import SM_REGISTERS, Target
 from gpukit.tiles.exponential import log_of_sum
 from gpukit.tiles.indexing import Axes, Tiling, scaled
+from gpukit.tiles.ragged import DeferredVector, before_boundary, past_boundary, realign
 from gpukit.tiles.reduce import Team
 from gpukit.tiles.softmax import normaliser, scale_and_mask, write_scaled
 
@@ -31,6 +32,12 @@ class Share:
     stashed: int = 0  # vectors that a thread keeps in shared memory between two passes
     splits: int = 1  # teams that share a row, each in a block of its own
     flat: bool = False  # whether a block's rows pass through shared memory as one run
+    realigned: bool = False  # whether ragged rows of x are out of step with y's, whose vectors then take two of x's
+
+    @property
+    def most_in_ends(self) -> int:
+        """A row's head and tail together have fewer elements, and a thread takes one of them."""
+        return self.width * (4 if self.realigned else 2 * self.ragged)
 
     @property
     def span(self) -> int:
@@ -50,6 +57,8 @@ class SoftmaxSpec:
     threads: int
     scaled: bool = True
     sure: int = 0  # how many of a thread's vectors exist in every row
+    ragged_run: bool = False  # whether flat rows may start anywhere, and have small gaps between them in x
+    staged_mask: bool = False  # whether the mask is one run too. Any other is read where it lies
     gain: float = 1.0  # multiplies the result
     cache_hint: str = "none"
 
@@ -102,7 +111,12 @@ class SoftmaxKernel:
                 widest = vector_widths(dtype.size)[0] if operand != "mask" or spec.mask_vectors else 1
                 self.widths[operand] = min(spec.share.width, widest)
                 declare = k.output if operand == "y" else k.input
-                pointer = declare(operand, dtype, vector=widest if spec.share.flat else self.widths[operand])
+                aligned = self.widths[operand]
+                if operand != "mask" and spec.share.realigned:
+                    aligned = 1
+                elif operand != "mask" and spec.share.flat and not spec.ragged_run:
+                    aligned = widest
+                pointer = declare(operand, dtype, vector=aligned)
                 self.pointers[operand] = pointer if operand == "mask" else pointer.hinted(spec.cache_hint)
         self.rows = k.parameter("rows", self.index)
         self.cols = k.parameter("cols", self.index)
@@ -150,9 +164,24 @@ class Row:
             seen = maximum(place.offset("query") + kernel.diagonal + 1, 0)
             self.visible = minimum(seen, self.length.to(I64)).to(kernel.index)
         self.head: Value | int = 0
+        if self.share.realigned:
+            head = before_boundary(self.starts["y"])
+            self.x_shift = past_boundary(self.starts["x"] + head)
+            head += select(self.x_shift > head, kernel.k.constant(width, I32), 0)  # or a load would precede the row
+            self.head = minimum(head.to(kernel.index), self.length)
+            x_vectors = (self.length - self.head + self.x_shift.to(kernel.index)) // width
+            self.vectors = maximum(x_vectors - 1, 0)
+            return
         if self.share.ragged:
             self.head = minimum(-place.offset("x").to(kernel.index) % width, self.length)
         self.vectors = (self.length - self.head) // width
+
+    @property
+    def visible_vectors(self) -> Value:
+        """Those that start before any causal limit."""
+        if self.kernel.diagonal is None:
+            return self.vectors
+        return minimum((self.visible - self.head + (self.share.width - 1)) // self.share.width, self.vectors)
 
     def body(self, first: Value | int = 0) -> list["Span"]:
         """This thread's share of the row's vectors, from vector number `first` on."""
@@ -201,19 +230,28 @@ class Span:
         causal = self.row.kernel.spec.causal
         return all_of(self.exists, self.row.visible - self.column > self.shift + at if causal else None)
 
-    def load(self, unless: Condition = None, instead: Vector | int = 0) -> Vector:
+    def load(self, unless: Condition = None, instead: Vector | int = 0) -> DeferredVector:
         """Loads x, except past a causal limit. Where `unless` holds, it gives `instead`."""
         ((pointer, width),) = self._accesses("x")
-        return pointer.load_vector(width, all_of(self._sees(0), None if unless is None else ~unless), instead)
+        wanted = all_of(self._sees(0), None if unless is None else ~unless)
+        if width == 1 or not self.row.share.realigned:
+            vector = pointer.load_vector(width, wanted, instead)
+            return lambda: vector
+        # The next lane loads the second vector too, so that L1 serves one of them.
+        first = pointer + -self.row.x_shift
+        low = first.load_vector(width, wanted, instead)
+        high = (first + width).load_vector(width, wanted)
+        shift = self.row.x_shift if unless is None else select(unless, 0, self.row.x_shift)
+        return lambda: realign(low, high, shift)
 
-    def scores(self, loaded: Vector) -> list[Value]:
+    def scores(self, loaded: DeferredVector) -> list[Value]:
         kernel = self.row.kernel
         keep: list[Condition] = [self._sees(at) for at in range(self.width)]
         if "mask" in kernel.pointers:
             masks = [pointer.load_vector(width, self._sees(0)) for pointer, width in self._accesses("mask")]
             bits = [bit for mask in masks for bit in mask.nonzero()]  # false where nothing was read
             keep = [all_of(seen if kernel.spec.causal else None, bit) for seen, bit in zip(keep, bits, strict=True)]
-        return scale_and_mask(loaded.to(kernel.working), kernel.exact_scale, keep)
+        return scale_and_mask(loaded().to(kernel.working), kernel.exact_scale, keep)
 
     def write(self, weights: Sequence[Value], factor: Value) -> None:
         for number, (pointer, width) in enumerate(self._accesses("y")):

@@ -102,10 +102,10 @@ def test_padded_channels_add_nothing_even_beside_infinity(dtype, channels):
         ("matmul", {"m": 4096, "n": 4096, "k": 4096, "dtype": "i16"}, "it runs on the ordinary cores"),
         ("matmul", {"m": 4096, "n": 4096, "k": 4096, "b_dtype": "i8", **H100}, "it runs on mma.sync, since wgmma"),
         ("transpose", {"rows": 4097, "cols": 4099, "dtype": "u8"}, None),
-        ("transpose", {"rows": 4097, "cols": 3, "dtype": "u8"}, "it moves one small element"),
+        ("transpose", {"rows": 7, "cols": 3, "dtype": "u8"}, "it moves one small element"),
         ("ger", {"m": 999, "n": 5, "lda": 7, "dtype": "f16"}, "it moves one small element"),
         ("softmax", {"rows": 999, "cols": 4099}, None),
-        ("softmax", {"rows": 999, "cols": 2**20}, "part of each row is read twice"),
+        ("softmax", {"rows": 999, "cols": 2**20}, "part of a row is read twice"),
     ],
 )
 def test_a_slow_path_is_named(op, options, reason):

@@ -1,15 +1,11 @@
 import itertools
-import math
 
 import numpy as np
 import pytest
 
-from gpukit.dtypes import dtype_of
 from gpukit.errors import InputError, UnsupportedError
-from gpukit.layouts import Layout
-from gpukit.runtime.memory import allocate
 from tests.ops.cases import pick
-from tests.ops.running import as_if_large, check, job_for, normal, run
+from tests.ops.running import as_if_large, check, configured, job_for, misaligned, normal, run
 
 
 def test_a_view_is_not_read_as_contiguous():
@@ -55,7 +51,8 @@ def test_a_batch_past_the_limit_of_a_grids_other_axes(variant):
         ((1026, 514), (1, 0), "tiled", 16),
         ((1023, 517), (1, 0), "tiled", 16),
         ((8192, 62), (1, 0), "tiled", 8),
-        ((1023, 61), (1, 0), "packed", 4),
+        ((1023, 61), (1, 0), "packed", 16),
+        ((99, 169, 65), (0, 2, 1), "packed", 16),  # tiles would be mostly empty
         ((33, 17, 781), (1, 0, 2), "copy", 16),
         ((8, 3, 224, 224), (0, 2, 3, 1), "packed", 16),
         ((4096, 3), (1, 0), "packed", 16),
@@ -63,16 +60,7 @@ def test_a_batch_past_the_limit_of_a_grids_other_axes(variant):
 )
 def test_the_planner_picks_by_the_merged_axes(shape, axes, variant, vector_bytes):
     config = job_for("permute", shape=shape, axes=axes).config
-    assert (config.variant, 4 * config.widen * config.vector) == (variant, vector_bytes)
-
-
-def misaligned(values, skew, padding):
-    """The same values, `skew` elements past a boundary, and with so many elements between rows."""
-    *outer, length = values.shape
-    memory = allocate(Layout.dense(dtype_of(values), (math.prod(outer) * (length + padding) + skew,)))
-    array = memory[skew:].reshape(*outer, length + padding)[..., :length]
-    array[...] = values
-    return array
+    assert (config.variant, 16 if config.staged else 4 * config.widen * config.vector) == (variant, vector_bytes)
 
 
 @pytest.mark.parametrize("axes", [(0, 2, 1), (1, 0, 2)])
@@ -87,11 +75,45 @@ def test_ragged_rows_at_any_alignment(axes, seed):
     values = rng.integers(0, np.iinfo(dtype).max, shape, dtype)
     wanted = values.transpose(axes)
     x, y = (misaligned(each, rng.integers(width), pick(rng, 0, 1, width)) for each in (values, ~wanted))
-    job = job_for("permute", {"x": x}, {"y": y}, axes=axes)
-    job = as_if_large(job) if seed % 8 < 4 else job
+    variant = "tiled" if axes[2] == 1 else "copy"
+    job = job_for("permute", {"x": x}, {"y": y}, variant, axes=axes)
+    job = as_if_large(job, variant) if seed % 8 < 4 else job
     check(job, {"x": x, "y": y})
     np.testing.assert_array_equal(y, wanted)
     assert job.config.vector * job.config.widen == width
+
+
+SHORT_AXES = [
+    ((2, 3, 53, 47), (0, 2, 3, 1)),
+    ((2, 53, 47, 3), (0, 3, 1, 2)),
+    ((75, 69, 3), (1, 0, 2)),
+    ((3, 3, 3, 21, 23), (0, 3, 1, 4, 2)),
+    ((9, 21, 67), (1, 0, 2)),
+    ((131, 139), (1, 0)),
+]
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_short_odd_axes_are_staged_at_any_alignment_in_any_direction(seed):
+    """x may have gaps, which are read. The last box along an axis may hold less than a vector."""
+    rng = np.random.default_rng(seed)
+    dtype = np.dtype(f"u{2 ** (seed // 6 % 3)}")
+    shape, axes = SHORT_AXES[seed % 6]
+    values = rng.integers(0, np.iinfo(dtype).max, shape, dtype)
+    x = misaligned(values, rng.integers(16), pick(rng, 0, 0, 1))
+    y = misaligned(np.zeros_like(values).transpose(axes), rng.integers(16), 0)
+    x, y = (np.flip(each, np.flatnonzero(rng.random(len(shape)) < 0.2).tolist()) for each in (x, y))
+    job = job_for("permute", {"x": x}, {"y": y}, "packed", axes=axes)
+    assert job.config.staged and job.slow_path is None
+    check(job, {"x": x, "y": y})
+    np.testing.assert_array_equal(y, x.transpose(axes))
+
+
+def test_a_staged_box_is_refused_where_a_side_has_no_runs():
+    job = job_for("transpose", {"x": normal((40, 200), "f16")[:, ::5]})
+    assert not job.config.staged and "one small element" in job.slow_path
+    with pytest.raises(UnsupportedError, match="runs of 16 bytes in x and y"):
+        configured(job, staged=True)
 
 
 @pytest.mark.parametrize("dtype", ["u8", "f16", "f32", "f64"])

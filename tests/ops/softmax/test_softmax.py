@@ -13,8 +13,8 @@ from gpukit.ops.softmax.problem import Softmax
 from gpukit.plan import Buffer
 from gpukit.runtime.jobs import Job
 from gpukit.runtime.memory import allocate
-from tests.ops.cases import ONLY_TARGET
-from tests.ops.running import backend, check, job_for, normal, run, sparse
+from tests.ops.cases import ONLY_TARGET, pick
+from tests.ops.running import as_if_large, backend, check, job_for, misaligned, normal, run, sparse
 
 every_variant = pytest.mark.parametrize("variant", Softmax.variants)
 INF, NAN = np.inf, np.nan
@@ -149,6 +149,61 @@ def test_each_pointer_has_its_own_alignment():
     zeros = allocate(Layout.dense(dtype_named("f32"), (30_523,)))
     zeros[:] = 0
     assert_allclose(softmax(zeros[1:]), 1 / 30522, rtol=1e-6)
+
+
+def check_views(rng, shape, dtype, gap, variant=None, **options):
+    """Runs with x and y each at an alignment of its own, and x with gaps. Gives the job."""
+    x = misaligned(normal(shape, dtype), rng.integers(1, 8), gap)
+    arrays = {"x": x} | pick(rng, {}, *({"mask": misaligned(rng.random(s) < 0.7, 3, 0)} for s in (shape, shape[-1:])))
+    outputs = {"y": misaligned(np.zeros(shape, x.dtype), rng.integers(8), 0)}
+    job = job_for("softmax", arrays, outputs, variant, ONLY_TARGET.get(variant), **options)
+    job = as_if_large(job, variant)
+    check(job, arrays | outputs)
+    return job
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_short_rows_are_one_run_at_any_alignment_with_small_gaps_and_any_mask(seed):
+    rng = np.random.default_rng(seed)
+    cols = (1, 3, 7, 20, 32, 49, 63, 5)[seed % 8]
+    shape = pick(rng, (1, cols), (3, 4000 // cols // 3, cols))
+    job = check_views(rng, shape, pick(rng, "f16", "bf16", "f32"), min(seed % 4, cols), causal=seed % 3 == 0)
+    assert job.config.share.flat and job.slow_path is None
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("variant", ["on-chip", "cluster", "online", "split"])
+def test_long_rows_of_x_that_are_out_of_step_with_ys_are_realigned(variant, seed):
+    rng = np.random.default_rng([seed, len(variant)])
+    job = check_views(rng, (9, (128, 263, 1024, 1047)[seed]), "f16", 1, variant, causal=seed % 2 == 0)
+    assert job.config.share.realigned and job.config.share.width == 8
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_a_loop_skips_the_hidden_columns_of_wide_causal_rows(arch):
+    large = job_for("softmax", dtype="bf16", rows=16384, cols=16384, causal=True, arch=arch)
+    assert (large.config.variant, large.slow_path) == ("online", None)
+    x = normal((3, 16384), "bf16")
+    x[1, 1] = NAN
+    small = job_for("softmax", {"x": x}, causal=True, causal_align="top-left", arch=arch)
+    y = check(Job.of(small.problem, small.target, large.config), {"x": x}).operands.outputs["y"]
+    assert np.isnan(y[1]).all() and np.count_nonzero(y[::2], axis=1).tolist() == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"rows": 4, "cols": 2**20}, "read by each of two launches"),
+        ({"rows": 9, "cols": 9, "dtype": "f16", "variant": "naive"}, "three times"),
+        ({"rows": 999, "cols": 2**20}, "shared memory cannot hold it"),
+        ({"rows": 999, "cols": 2**20, "causal": True, "causal_align": "top-left"}, None),
+        ({"rows": 999, "cols": 50257, "dtype": "f16"}, None),
+        ({"rows": 999, "cols": 3, "dtype": "f16", "mask": "random"}, None),
+    ],
+)
+def test_a_slow_path_has_its_own_reason(options, reason):
+    found = job_for("softmax", arch="sm_80", **options).slow_path
+    assert found is None if reason is None else reason in found
 
 
 def test_rows_that_lie_2_to_the_31_elements_apart():
