@@ -125,9 +125,11 @@ class _Chooser:
         else:
             work = products + epilogues
 
-        sides = nest.count(nest.rows) + nest.count(nest.columns)
+        left, right = (nest.count(nest.batch + side) * steps for side in (nest.rows, nest.columns))
+        if self.paths.gathers_left:  # overlapping windows find each other's elements in L2
+            left = min(left, ceil_div(self.task.layouts[nest.left].count, tile.depth))
         written = nest.count(nest.outputs) / panel_columns(nest.operands["y"].dtype)
-        memory = (nest.count(nest.batch) * sides * steps + written) * _PANEL_ROW_COST
+        memory = (left + right + written) * _PANEL_ROW_COST
         time = max(work, memory) + _EXPOSED_SHARE * min(work, memory)
         if config.splits > 1:
             time = (time + _MERGE_LAUNCH_COST + rounds * area * _PARTIAL_SUM_COST) * _LEAST_GAIN

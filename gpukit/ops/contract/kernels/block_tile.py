@@ -95,6 +95,12 @@ class OperandLoader:
             checks.append(view.is_inside({position.fastest: span}))
         return all_of(*checks)
 
+    def hoist_addresses(self) -> None:
+        """Works out here where each line starts, for `load` to reuse. ptxas would redo it at each step of a loop."""
+        self.kernel.locate(self.kernel.spec.depth, self.origin.split.start)  # exports have its parameters first
+        for position, _ in self._mn_places:
+            OperandView(self.kernel, self.operand, [self.origin.batch, position])
+
     def uses_cp_async(self, guarded: bool) -> bool:
         """cp.async cannot convert an element, and fills only with zeros."""
         spec = self.kernel.spec

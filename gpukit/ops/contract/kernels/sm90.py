@@ -69,6 +69,7 @@ def _gathering_producer(operands: "_OperandStages", roles: Roles) -> None:
     with roles.producer_warpgroup():
         with each_work(kernel, operands.tile) as work:
             loader = OperandLoader(kernel, work.origin, kernel.spec.left, "rows", operands.a_stages, WARPGROUP)
+            loader.hoist_addresses()
             with operands.steps(work) as depth:
                 stage = operands.pipeline.producer_acquire()
                 with roles.tma_thread():
