@@ -52,6 +52,12 @@ def test_odd_shapes(case):
     assert inspection.totals["conflicts"] <= misses.get("conflicts", 0.1) * inspection.totals["wavefronts"]
 
 
+@pytest.mark.parametrize("dtype", ["u8", "f16"])
+def test_the_small_tiles_of_a_small_odd_transpose_are_efficient_too(dtype):
+    job = job_for("transpose", dtype=dtype, rows=1023, cols=517, arch="sm_90")
+    assert efficiency(inspect_job(job).totals) >= ODD_EFFICIENCY
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("dtype", SIZES)
 @pytest.mark.parametrize("op", ["transpose", "ger", "softmax"])

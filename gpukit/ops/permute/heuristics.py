@@ -203,6 +203,8 @@ def _tiled(walk: Walk, scale: float = 1) -> CopyConfig:
     elif scale * area < WARP * vector**2 and vector > 8:  # smaller squares give a small problem more threads
         vector //= 2
     area = max(int(scale * area), WARP * vector**2)  # a square for each lane of a warp
+    if all(is_ragged.values()):  # shorter runs would waste over a seventh of their sectors
+        area = max(area, (_ALIGNED_VECTORS * vector) ** 2)
 
     def most(axis: int) -> int:
         extent = walk.axes[axis].extent
@@ -270,7 +272,9 @@ def _staged(walk: Walk, scale: float = 1) -> CopyConfig | None:
         return None
     tile = choose_staged_box(walk, int(scale * _STAGE_BYTES / size))
     shortest = min(Runs.of(walk, side, tile).length for side in (X, Y))
-    return CopyConfig("packed", tile, staged=True) if shortest * size >= _SHORTEST_RUN_BYTES else None
+    if shortest * size >= _SHORTEST_RUN_BYTES:
+        return CopyConfig("packed", tile, staged=True)
+    return _staged(walk, 2 * scale) if scale < 1 else None
 
 
 _CHOOSERS: dict[str, _Chooser] = {"copy": _copy, "tiled": _tiled, "packed": _packed}

@@ -20,8 +20,8 @@ _MOST_ROWS = 8
 SMALL_BLOCK = 128  # threads, where small teams share a block
 LARGEST_FLAT_TEAM = 16  # a block then has a multiple of 8 rows, which are whole vectors together
 _SPLIT_THREADS = 256
-# With so much for one block to read, the second launch of a split row costs less than it saves.
-_SPLIT_FROM_BYTES = 96 * 1024
+# If it spares each block so much reading, the second launch of a split row costs less than it saves.
+_SPLIT_FROM_BYTES = 80 * 1024
 _FAST_CLUSTERS = (90, 100)  # the targets on which the cluster variant is a default
 _CLUSTER_FROM = 512  # threads; a larger block would have an SM to itself
 _LARGEST_CLUSTER = 8  # that every GPU can schedule
@@ -134,8 +134,8 @@ class _ShareChooser:
         # A causal row loads only half of what it holds, so it needs more warps to keep as much in flight.
         self.can_hold_twice = elements == 32 and not (masked or task.causal or self.access.realigned)
         self.least_team = self.access.most_in_ends
-        if self.access.flat:  # with fewer, rows of an even length would start in the same banks
-            fewest = math.gcd(self.vectors, LARGEST_FLAT_TEAM)
+        if self.access.flat:  # with fewer, too many of a warp's rows would start in the same bank
+            fewest = math.gcd(self.vectors, 4 * LARGEST_FLAT_TEAM) // 4
         else:
             fewest = min(next_power_of_two(self.vectors), _LINE_BYTES // self.vector_bytes, WARP)
         self.team = max(fewest, self.least_team, self._team_holding(self.held))
@@ -209,11 +209,13 @@ def preferred_variants(task: SoftmaxTask) -> list[str]:
     row = _ShareChooser(task)
     has_cluster = task.target.sm in _FAST_CLUSTERS and row.team > _CLUSTER_FROM
     blocks = _LARGEST_CLUSTER if has_cluster else 1
-    leaves_sms_idle = 2 * row.rows * blocks <= task.target.gpu.sms
-    if leaves_sms_idle and row.vectors * row.vector_bytes >= _SPLIT_FROM_BYTES * blocks:
+    # A split moves half as many bytes again, so it gains nothing once a third of the SMs have work.
+    sms = task.target.gpu.sms
+    block_bytes = row.vectors * row.vector_bytes // blocks
+    if block_bytes * (sms - 3 * row.rows * blocks) > _SPLIT_FROM_BYTES * sms:
         return ["split"]
     # Registers would be held for the hidden columns too, which a loop skips.
-    if task.causal and row.team >= _CLUSTER_FROM and row.stashes_per_sm > 2 and row.rows >= 2 * task.target.gpu.sms:
+    if task.causal and row.team >= _CLUSTER_FROM and row.stashes_per_sm > 2 and row.rows >= 2 * sms:
         return ["online"]
     return ["cluster" if has_cluster else "on-chip" if row.on_chip() else "online"]
 

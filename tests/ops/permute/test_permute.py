@@ -109,6 +109,10 @@ def test_short_odd_axes_are_staged_at_any_alignment_in_any_direction(seed):
     np.testing.assert_array_equal(y, x.transpose(axes))
 
 
+def test_a_small_image_is_staged_though_smaller_boxes_would_fill_the_chip():
+    assert job_for("permute", dtype="u8", shape=(299, 299, 3), axes=(1, 0, 2)).config.staged
+
+
 def test_a_staged_box_is_refused_where_a_side_has_no_runs():
     job = job_for("transpose", {"x": normal((40, 200), "f16")[:, ::5]})
     assert not job.config.staged and "one small element" in job.slow_path

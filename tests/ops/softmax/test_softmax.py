@@ -134,6 +134,7 @@ def test_tuning_candidates_of_clusters():
 def test_a_few_very_wide_rows_are_split_over_the_chip(arch):
     few, many = (job_for("softmax", arch=arch, rows=rows, cols=2**22) for rows in (2, 1000))
     assert few.config.variant == "split" != many.config.variant
+    assert job_for("softmax", arch=arch, rows=52, cols=32000).config.variant != "split"  # which would be slower
     assert all(launch.grid[0] >= few.target.gpu.sms for launch in few.plan.launches)
 
 
