@@ -16,27 +16,28 @@ MASK = choice("mask", "none", "random", "padding")
 _HIDING = -9000
 
 
-def check_mask(mask: Array, shape: Sequence[int]) -> Array:
+def check_mask(mask: Array, shape: Sequence[int], takes_bias: bool = False) -> Array:
     """Returns the mask, if it has a mask's type and broadcasts to the scores' `shape`."""
     dtype = dtype_of(mask)
     if not (dtype is BOOL or dtype.is_integer):
         rule = f"the mask is {dtype}, and must be bool or integer, true where a score takes part"
-        raise InputError(f"{rule}; {_float_mask_advice(mask)}" if dtype.is_float else rule)
+        raise InputError(f"{rule}; {_float_mask_advice(mask, takes_bias)}" if dtype.is_float else rule)
     check_broadcasts("the mask", mask.shape, shape)
     return mask
 
 
-def _float_mask_advice(mask: Array) -> str:
+def _float_mask_advice(mask: Array, takes_bias: bool) -> str:
     """How to convert a float mask. It depends on the values, since no comparison turns a bias into a mask."""
+    remedy = "pass that as bias" if takes_bias else "add that to x first"
     if isinstance(mask, Placeholder):  # on a GPU, where they are not read
-        return "convert it only if it holds nothing but 0 and -inf, since a bias is no mask"
+        return f"convert it only if it holds nothing but 0 and -inf, since a bias is no mask: {remedy}"
     with np.errstate(invalid="ignore"):  # bf16 warns of a NaN
         is_additive = np.all((mask == 0) | (mask <= _HIDING))
     if is_additive:
         return "for this additive mask, pass mask == 0"
     if np.all((mask == 0) | (mask == 1)):
         return "if its ones take part, pass mask == 1"
-    return "its values are those of a bias, and a bias is no mask: gpukit only hides scores, and adds nothing to them"
+    return f"its values are those of a bias, and a bias is no mask: {remedy}"
 
 
 def made_up_mask(kind: str, random_shape: Sequence[int], padding_shape: Sequence[int]) -> dict[str, Operand]:

@@ -31,8 +31,9 @@ class VariantTable(Generic[Task, ConfigT]):
     def configure(self, task: Task, name: str | None = None) -> ConfigT:
         """The default Config of this variant, or else of the first preferred one that can run."""
         if name is None:
-            name = next(each for each in self.preferred(task) if not self.rows[each].obstacle(task))
-        elif need := self.rows[name].obstacle(task):
+            *better, last = self.preferred(task)
+            name = next((each for each in better if not self.rows[each].obstacle(task)), last)
+        if need := self.rows[name].obstacle(task):
             raise UnsupportedError(f"the {name} variant needs {need}")
         return self.rows[name].configure(task)
 

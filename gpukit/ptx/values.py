@@ -360,6 +360,13 @@ def log2(value: Value) -> Value:
     return _approximate("lg2", value)
 
 
+def tanh_approx(value: Value) -> Value:
+    """One instruction, with a relative error of up to 2^-11."""
+    operand(value, F32)
+    value.code.needs_version((7, 0))
+    return instruction("tanh.approx.f32", F32, value)
+
+
 def reciprocal(value: Value) -> Value:
     """Within an ulp."""
     return instruction("rcp.rn.f64", F64, value) if value.dtype is F64 else _approximate("rcp", value)

@@ -4,10 +4,11 @@ From sm_80 on the copies are cp.async. Before that, and for operands that must b
 registers. The pipeline is that of CUTLASS's `MmaMultistage`.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from gpukit.dtypes import I32
 from gpukit.ptx.builder import Kernel
 from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Condition, Value, all_of, select
+from gpukit.ptx.warp import shuffle
 from gpukit.targets import WARP, Feature
 from gpukit.tiles.indexing import scaled
 from gpukit.tiles.smem import SmemTile
@@ -34,7 +36,38 @@ class GmemRows:
     columns: int  # elements
 
     def from_row(self, row: Value) -> "GmemRows":
-        return GmemRows(self.start + scaled(row, self.stride), self.stride, self.columns)
+        return replace(self, start=self.start + scaled(row, self.stride))
+
+    def from_column(self, column: Value | int, columns: int) -> "GmemRows":
+        return replace(self, start=self.start + column, columns=columns)
+
+    def walk(self, row: Value, column: Value, step: int) -> Iterator[Pointer]:
+        """The element at this row and column, and then those below it, `step` rows apart."""
+        element = self.start + scaled(row, self.stride) + column
+        while True:
+            yield element
+            element += scaled(step, self.stride)
+
+
+@dataclass(frozen=True)
+class GatheredRows:
+    """Such a matrix for one warp, with each row at an address of its own. Lane l knows rows l, l + 32 and so on."""
+
+    starts: Sequence[Pointer]
+    columns: int
+
+    def from_column(self, column: Value | int, columns: int) -> "GatheredRows":
+        return GatheredRows([start + column for start in self.starts], columns)
+
+    def walk(self, row: Value, column: Value, step: int) -> Iterator[Pointer]:
+        """`row` is below `step`, which divides 32."""
+        for start, down in itertools.product(self.starts, range(0, WARP, step)):
+            yield replace(start, base=shuffle(start.base, "idx", row + down)) + column
+
+
+Rows = GmemRows | GatheredRows
+# Whether the vector at a row and column of a tile is to be read.
+Exists = Callable[[Value, Value], Condition]
 
 
 class _Copy(NamedTuple):
@@ -46,9 +79,7 @@ class _Copy(NamedTuple):
     in_matrix: Condition
 
 
-def _copies(
-    member: Value, members: int, tile: SmemTile, matrix: GmemRows, valid_rows: Value, skipped_rows: Value | None = None
-) -> Iterator[_Copy]:
+def _copies(member: Value, members: int, tile: SmemTile, matrix: Rows, exists: Exists) -> Iterator[_Copy]:
     """The share of one of `members` threads. Neighbouring threads take runs of 128 bytes where a row has them."""
     vectors = tile.vectors
     first_row = tile.origin[0]
@@ -61,17 +92,15 @@ def _copies(
         row = member // lanes
         column = member % lanes
         rows_at_once = members // lanes
-        source = matrix.start + scaled(row, matrix.stride) + column * vectors.width
-        for down in range(0, rows, rows_at_once):
+        sources = matrix.walk(row, column * vectors.width, rows_at_once)
+        for down, source in zip(range(0, rows, rows_at_once), sources, strict=False):
             in_tile = row < rows - down if down + rows_at_once > rows else None
             for across in runs:
                 columns_left = matrix.columns // vectors.width - across
-                in_matrix = all_of(row + down < valid_rows, column < columns_left if columns_left < lanes else None)
-                if skipped_rows is not None:
-                    in_matrix = all_of(in_matrix, row + down >= skipped_rows)
+                in_row = column < columns_left if columns_left < lanes else None
+                in_matrix = all_of(exists(row + down, (column + across) * vectors.width), in_row)
                 shared = vectors.at(row + first_row, column, down, across)
                 yield _Copy(shared, source + across * vectors.width, in_tile, in_matrix)
-            source += scaled(rows_at_once, matrix.stride)
 
 
 def store_all(stores: Sequence[DeferredStore]) -> DeferredStore:
@@ -82,12 +111,25 @@ def store_all(stores: Sequence[DeferredStore]) -> DeferredStore:
     return store
 
 
+def rows_between(first: Value | None, end: Value) -> Exists:
+    return lambda row, _: all_of(row < end, None if first is None else row >= first)
+
+
 def load_tile(tile: SmemTile, matrix: GmemRows, valid_rows: Value, skipped_rows: Value | None = None) -> DeferredStore:
     """The block starts copying the top of the matrix into the tile. Rows that are skipped or not valid become zero."""
+    return _load(tile.k.thread, tile.k.threads, tile, matrix, rows_between(skipped_rows, valid_rows))
+
+
+def load_warp_tile(tile: SmemTile, matrix: Rows, exists: Exists) -> DeferredStore:
+    """The same by one warp."""
+    return _load(tile.k.lane, WARP, tile, matrix, exists)
+
+
+def _load(member: Value, members: int, tile: SmemTile, matrix: Rows, exists: Exists) -> DeferredStore:
     k = tile.k
     width = tile.vectors.width
     stores: list[DeferredStore] = []
-    for copy in _copies(k.thread, k.threads, tile, matrix, valid_rows, skipped_rows):
+    for copy in _copies(member, members, tile, matrix, exists):
         if k.target.has(Feature.CP_ASYNC):
             zero = None if copy.in_matrix is None else ~copy.in_matrix
             copy.smem.copy_async(copy.gmem, width, zero, where=copy.in_tile)
@@ -97,9 +139,9 @@ def load_tile(tile: SmemTile, matrix: GmemRows, valid_rows: Value, skipped_rows:
     return store_all(stores)
 
 
-def store_warp_tile(tile: SmemTile, matrix: GmemRows, valid_rows: Value) -> None:
+def store_warp_tile(tile: SmemTile, matrix: Rows, valid_rows: Value) -> None:
     """One warp copies the tile to the top of the matrix."""
-    for copy in _copies(tile.k.lane, WARP, tile, matrix, valid_rows):
+    for copy in _copies(tile.k.lane, WARP, tile, matrix, rows_between(None, valid_rows)):
         vector = copy.smem.load_vector(tile.vectors.width, copy.in_tile)
         copy.gmem.store(vector, all_of(copy.in_tile, copy.in_matrix))
 

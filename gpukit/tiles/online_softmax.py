@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 from gpukit.dtypes import F32
 from gpukit.ptx.builder import Kernel
-from gpukit.ptx.values import Value, Var, exp2, fma, select
+from gpukit.ptx.values import Value, Var, exp2, fma, maximum, select
 from gpukit.ptx.warp import vote
 from gpukit.tiles.exponential import LOG2_E, log_of_sum
 from gpukit.tiles.reduce import Team, fold
 from gpukit.tiles.reg import QUAD, PerRow, RegTile
-from gpukit.tiles.softmax import normaliser, or_zero
+from gpukit.tiles.softmax import exp_difference, normaliser, or_zero, rescale
 
 # A row's recorded maximum may trail its true one by this many powers of two. The weights then reach 2^8, which f16
 # holds.
@@ -36,6 +36,14 @@ class RowSum:
     @property
     def log_sum_exp(self) -> Value:
         return self.max + log_of_sum(self.sum)
+
+    def with_sink(self, logit: Value) -> "RowSum":
+        """The row with one more score, which has no value to add to the output."""
+        largest = maximum(self.max, logit)
+        own = rescale(self.sum, self.max, largest)
+        (sink,) = exp_difference([logit], largest)
+        total = own + sink
+        return RowSum(self.normaliser * (own * normaliser(total)), largest, total)
 
 
 class OnlineSoftmax:

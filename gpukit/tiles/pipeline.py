@@ -66,10 +66,10 @@ class Pipeline:
         """For each of the copying threads, once it has started its copies."""
         self._full(stage).arrive_after_copies()
 
-    def consumer_wait(self) -> Value:
-        """Waits for the next stage to be full, and returns it."""
+    def consumer_wait(self, advance: bool = True) -> Value:
+        """Waits for the next stage to be full, and returns it. Without `advance`, it is still the next afterwards."""
         self._full(self._stage).wait(self._parity)
-        return self._advance()
+        return self._advance() if advance else self._stage.snapshot()
 
     def consumer_skip(self, count: Value) -> None:
         """Moves past stages that other warps read. They must have waited for them all before this one waits again,

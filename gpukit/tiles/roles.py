@@ -22,17 +22,19 @@ class _Registers(NamedTuple):
 # For each thread, by the number of consumer warpgroups. They add up to what the block starts with, 168 or 128 each,
 # or `setmaxnreg` would wait for ever. With one consumer, both can have 255 anyway.
 _REGISTERS = {2: _Registers(24, 240), 3: _Registers(32, 160)}
-# What a producer does: only TMA loads, or much index arithmetic too, or copies by cp.async.
-ProducerWork = Literal["loads", "indices", "gathers"]
+# What a producer does: only TMA loads, or much index arithmetic too, or copies by cp.async of whole rows or of vectors.
+ProducerWork = Literal["loads", "indices", "rows", "gathers"]
 _REGISTERS_BY_WORK: dict[ProducerWork, dict[int, _Registers]] = {
     "loads": _REGISTERS,
     "indices": _REGISTERS | {2: _Registers(40, 232)},
+    "rows": {2: _Registers(72, 216)},
     "gathers": {2: _Registers(120, 192)},
 }
 
-# Named barrier 0 is the whole block's. Each consumer warpgroup has one for its turn, and the last is for all of them.
+# Named barrier 0 is the whole block's. Each consumer warpgroup has one for its turn, and each role has one of its own.
 _FIRST_TURN_BARRIER = 1
 _CONSUMERS_BARRIER = 4
+_PRODUCERS_BARRIER = 5
 
 
 class Roles:
@@ -98,6 +100,9 @@ class Roles:
             hopper.bulk_wait_read(k, 0)
         if k.cluster > 1:  # a block's barriers must outlive its peers' arrivals
             self._cluster_barrier()
+
+    def producer_barrier(self) -> None:
+        hopper.named_barrier(self.k, _PRODUCERS_BARRIER, WARPGROUP)
 
     def consumer_barrier(self) -> None:
         """Waits for all the consumer warpgroups."""

@@ -11,6 +11,7 @@ from gpukit.ptx.values import Value
 from gpukit.ptx.warp import shuffle
 from gpukit.targets import Target
 from gpukit.tiles.pipeline import Pipeline
+from gpukit.tiles.roles import Roles
 
 COUNTER = "tile_counter"
 _LOOK_AHEAD = 2  # tile numbers that the producer may have drawn before the consumers need them
@@ -25,15 +26,18 @@ class TileScheduler(ABC):
         self.pipelines: list[Pipeline] = []  # its own, which the block must set up
 
     @abstractmethod
-    def tiles(self, is_producer: bool = False) -> AbstractContextManager[Value]:
-        """A loop over the numbers of this block's tiles. The producer and the consumers each run one."""
+    def tiles(self, is_producer: bool = False, warpgroup: Roles | None = None) -> AbstractContextManager[Value]:
+        """A loop over the numbers of this block's tiles. The producer and the consumers each run one.
+
+        The producer is one thread, unless the roles are given as `warpgroup`.
+        """
 
 
 class StaticScheduler(TileScheduler):
     """Deals the tiles out in turn, for tiles of equal work. The blocks of a cluster get the same numbers."""
 
     @contextmanager
-    def tiles(self, is_producer: bool = False) -> Iterator[Value]:
+    def tiles(self, is_producer: bool = False, warpgroup: Roles | None = None) -> Iterator[Value]:
         k = self.k
         with k.loop(k.block // k.cluster, self.count, k.blocks // k.cluster) as number:
             yield number
@@ -60,6 +64,15 @@ class DynamicScheduler(TileScheduler):
         self._pipeline.producer_commit(stage)
         return number
 
+    def _draw_together(self, roles: Roles) -> Value:
+        """One thread draws. It cannot overwrite the number before the others have read it and come here again."""
+        stage = self._pipeline.producer_acquire()
+        with roles.tma_thread():
+            self._numbers[stage] = self._counter.fetch_add(1) + self.k.blocks
+            self._pipeline.producer_commit(stage)
+        roles.producer_barrier()
+        return shuffle(self._numbers[stage], "idx", 0)
+
     def _receive(self) -> Value:
         self.k.phase("The next tile's number")
         stage = self._pipeline.consumer_wait()
@@ -69,12 +82,15 @@ class DynamicScheduler(TileScheduler):
         return number
 
     @contextmanager
-    def tiles(self, is_producer: bool = False) -> Iterator[Value]:
+    def tiles(self, is_producer: bool = False, warpgroup: Roles | None = None) -> Iterator[Value]:
         k = self.k
         number = k.var(k.block)
         with k.repeat(lambda: number < self.count):
             yield number.snapshot()
-            number.set(self._draw() if is_producer else self._receive())
+            if not is_producer:
+                number.set(self._receive())
+            else:
+                number.set(self._draw_together(warpgroup) if warpgroup else self._draw())
 
 
 @cache

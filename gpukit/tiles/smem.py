@@ -9,7 +9,7 @@ from gpukit.ptx.builder import Kernel
 from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Value
 from gpukit.targets import VECTOR_BYTES
-from gpukit.tiles.swizzle import SwizzledTile
+from gpukit.tiles.swizzle import SwizzledPanels, SwizzledTile
 
 PANEL_BYTES = 128  # of one row of a panel
 PANEL_PERIOD_BYTES = 8 * PANEL_BYTES  # the TMA's swizzle repeats every eight rows, and starts from such a boundary
@@ -98,7 +98,7 @@ class SmemTile:
     def vectors(self) -> SwizzledTile:
         """Where each 16-byte vector of this stage lies, by its stored row and column."""
         width = VECTOR_BYTES // self.dtype.size
-        columns = self.stored_shape[1]
+        rows, columns = self.stored_shape
         if self.swizzle is Swizzle.PANELS and columns != panel_columns(self.dtype):
-            raise BuildError("threads can address a tile of panels only if it has just one")
+            return SwizzledPanels(self.start, width, columns // width, rows=rows)
         return SwizzledTile(self.start, width, columns // width, self.columns_together)

@@ -60,3 +60,16 @@ class SwizzledTile:
         """The vector with this number, counting along the rows."""
         row = (number.to(U32) // self.columns).to(I32)
         return self.at(row, number - row * self.columns)
+
+
+@dataclass(frozen=True)
+class SwizzledPanels(SwizzledTile):
+    """A tile that is cut into panels, each one row of banks wide, and stored a panel after another."""
+
+    rows: int = 0
+
+    def at(self, row: Value, column: Value | int, down: int = 0, across: int = 0) -> Pointer:
+        """`column` lies within one panel."""
+        panel, within = divmod(across, self.period)
+        start = self.start + panel * self.rows * self.period * self.width
+        return SwizzledTile(start, self.width, self.period).at(row, column, down, within)

@@ -77,9 +77,9 @@ class TmaPipeline:
         full = self.barriers.producer_expect(stage, self._load.tile.stage_bytes)
         self._load.issue(stage, [*outer, row, row * 0], full)
 
-    def consumer_wait(self) -> SmemTile:
+    def consumer_wait(self, advance: bool = True) -> SmemTile:
         """Waits for the next tile, and returns it."""
-        stage = self.barriers.consumer_wait()
+        stage = self.barriers.consumer_wait(advance)
         return self._load.tile.stage(stage)
 
     def consumer_release(self, tile: SmemTile, where: Condition = None) -> None:
@@ -153,13 +153,14 @@ class TmaStore:
                 self.descriptor.store(buffer.start, [*outer, row, column + across])
 
 
-def zero_rows(tile: SmemTile, count: Value, member: Value, members: int) -> None:
-    """`members` threads zero the first rows of a tile of panels. The swizzle only moves elements within their row."""
+def zero_rows(tile: SmemTile, first: Value, end: Value, member: Value, members: int) -> None:
+    """`members` threads zero some rows of a tile of panels. The swizzle only moves elements within their row."""
     k = tile.k
     rows, columns = tile.shape
     width = VECTOR_BYTES // tile.dtype.size
     start = tile.start
     zeros = Vector(tile.dtype, width, (k.constant(0, U32),) * 4)
-    with k.loop(member * width, count * panel_columns(tile.dtype), members * width) as at:
-        for across in range(0, columns, panel_columns(tile.dtype)):
+    row_elements = panel_columns(tile.dtype)
+    with k.loop(first * row_elements + member * width, end * row_elements, members * width) as at:
+        for across in range(0, columns, row_elements):
             (start + at + across * rows).store(zeros)

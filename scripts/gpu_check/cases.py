@@ -31,6 +31,8 @@ PROBLEMS = {
         "softmax --variant online --rows 3 --cols 50257 --mask random",
         "softmax --variant split --rows 2 --cols 50257",
         "attention --variant unfused --dtype f32 --seq 70 --causal --kv-len 50",
+        "attention --variant unfused --dtype f64 --seq 33 --softcap 2 --bias --alibi --sinks --window 9",
+        "attention --variant simt --dtype f32 --seq 9 --seq-kv 50 --page-size 7 --v-head-dim 40 --causal",
         "contract --variant naive --sizes i=9,j=7",
         "contract --variant tiled --sizes i=130,j=77,k=99 --semiring min-plus --return-indices",
         "matmul --variant direct --m 5 --n 3 --k 9001",
@@ -39,6 +41,9 @@ PROBLEMS = {
     SM80_ON: [
         "attention --variant fused --seq 200 --seq-kv 333 --head-dim 80 --causal --mask random",
         "attention --variant decode --heads 8 --kv-heads 2 --seq 1 --seq-kv 2001",
+        "attention --variant fused --seq 130 --head-dim 96 --v-head-dim 64 --softcap 2 --bias --alibi --sinks",
+        "attention --variant fused --cu-seqlens-q 0,70,70,201 --cu-seqlens-kv 0,90,95,300 --window 40",
+        "attention --variant decode --batch 3 --kv-heads 1 --seq 1 --seq-kv 2001 --kv-len 2001,0,70 --page-size 16",
         "conv2d --variant mma --dtype f16 --padding 1",
         "conv2d --variant mma --dtype f16 --shape 2,19,19,3 --filter 7,7,64 --padding 3 --set repack=true",
         "conv2d --variant halo --dtype f16 --shape 64,40,40,3 --filter 7,7,64 --stride 2 --padding 3",
@@ -55,6 +60,11 @@ PROBLEMS = {
     SM90_ONLY: [
         "attention --variant wgmma --seq 200 --seq-kv 700 --head-dim 128",
         "attention --variant wgmma --heads 140 --seq 70 --causal",  # more tiles than SMs, drawn from a counter
+        "attention --variant wgmma --seq 130 --head-dim 192 --v-head-dim 128 --softcap 2 --bias --alibi --sinks",
+        "attention --variant wgmma --batch 3 --seq 300 --head-dim 80 --mask padding",
+        "attention --variant wgmma --cu-seqlens-q 0,70,70,201 --cu-seqlens-kv 0,90,95,300 --causal",
+        "attention --variant wgmma --kv-heads 1 --seq 40 --seq-kv 2001 --mask random --set splits=5",
+        "attention --variant wgmma --batch 2 --kv-heads 1 --seq 40 --seq-kv 2001 --kv-len 2001,70 --page-size 7",
         "matmul --variant wgmma --dtype f16 --m 1000 --n 1016 --k 520",  # in clusters
         "matmul --variant wgmma --dtype bf16 --m 200 --n 201 --k 840 --bias --activation gelu --set splits=3",
         # Over 396 tiles, so that each block's first warpgroup has a second turn.

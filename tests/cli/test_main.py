@@ -50,7 +50,7 @@ def test_a_bare_command_gives_its_help(command):
         (f"ger --m {2**63}", "below 2^62"),
         ("permute --shape 2,0", "at least 1"),
         ("permute --shape 2,3 --axes 0,0", "axes 0,0"),
-        ("attention --window 4", "needs causal"),
+        ("attention --causal-align top-left", "needs causal"),
         ("attention --batch 2 --kv-len 1,024", "no thousands separator"),
         ("attention --batch 2 --kv-len 0x100", "decimal numbers"),
         ("attention --batch 3 --kv-len 7,0x8", "decimal numbers"),

@@ -22,7 +22,8 @@ FUNCTIONS = {
     "permute": f"(x, axes, *, out=None, {SHARED}",
     "ger": f"(alpha, x, y, a, *, m=None, n=None, incx=1, incy=1, lda=None, order='row', {SHARED}",
     "softmax": f"(x, *, scale=1.0, {MASKED}, out_dtype=None, out=None, {SHARED}",
-    "attention": f"(q, k, v, *, scale=None, {MASKED}, window=None, kv_len=None, return_lse=False, out=None, {SHARED}",
+    "attention": f"(q, k, v, *, scale=None, softcap=None, bias=None, alibi=None, sinks=None, {MASKED}, window=None, "
+    f"kv_len=None, cu_seqlens_q=None, cu_seqlens_kv=None, page_table=None, return_lse=False, out=None, {SHARED}",
     "matmul": f"(a, b, *, c=None, alpha=1.0, beta=0.0, trans_a=False, trans_b=False, {SCALES}, {FUSED}, {TYPED}",
     "contract": "(spec, a, b, *, c=None, sizes=None, semiring='sum-prod', boundary='skip', accumulate=False, "
     f"return_indices=False, {TYPED}",
@@ -50,7 +51,7 @@ METHODS = {
     "loop": "(self, start, stop, step=1)",
 }
 SETTLED = {"dtype", "b_dtype", "rows", "cols", "shape", "filter"}
-SETTLED |= {"batch", "heads", "kv_heads", "seq", "seq_kv", "head_dim"}
+SETTLED |= {"batch", "heads", "kv_heads", "seq", "seq_kv", "head_dim", "v_head_dim", "pages", "page_size"}
 
 
 def signatures(owner, names):
@@ -76,7 +77,10 @@ def test_a_function_has_each_option_that_its_arrays_do_not_settle(name):
     parameters = inspect.signature(getattr(gpukit, name)).parameters
     assert options <= parameters.keys()
     for field in dataclasses.fields(OPS[name]):
-        if field.name in options - {"mask", "m", "n"} and parameters[field.name].kind is inspect.Parameter.KEYWORD_ONLY:
+        if (
+            field.name in options - {"m", "n", *OPS[name].side_inputs}
+            and parameters[field.name].kind is inspect.Parameter.KEYWORD_ONLY
+        ):
             assert field.default in (default := parameters[field.name].default, (default,))
 
 

@@ -66,7 +66,9 @@ SMALL = [
     case("permute", shape=(5, 16, 32), axes=(2, 0, 1)),
     case("ger", m=37, n=72, alpha=-0.3),
     case("softmax", rows=9, cols=200, scale=0.7),
-    case("attention", heads=2, kv_heads=1, seq=20, seq_kv=24, head_dim=64),
+    case("attention", heads=2, kv_heads=1, seq=20, seq_kv=24, head_dim=64).noting(
+        variants=["unfused", "fused", "decode", "wgmma"]
+    ),
     case("matmul", dtype="f16", m=16, n=24, k=16, beta=2.0).noting(dtypes=["bf16"]),
     case("contract", spec="ik,k", semiring="max-min", return_indices=True).noting(
         dtypes=["i8", "f64"], variants=["direct"]
@@ -96,7 +98,7 @@ def setup_fence(kernel):
 FENCES = setup_fence("attention_sm90") | {
     ("wgmma.fence.sync.aligned", "_mainloop > _warpgroup_product"): "a step's first fence covers both its products",
     ("mbarrier.arrive.shared::cta.b64", "_keep_exponentials_before_wait > consumer_release"): "see its docstring",
-    ("bar.warp.sync", "_each_tile > _receive"): "the shuffle has waited for every load, which PTX does not promise",
+    ("bar.warp.sync", "_numbered > _receive"): "the shuffle has waited for every load, which PTX does not promise",
     ("bar.sync", "attention_sm90 > _barrier"): "it only keeps the block from ending with a barrier half full",
 }
 LAST_COPIES = {
@@ -153,6 +155,7 @@ KERNELS = [
     case("attention", seq=200, seq_kv=100, causal=True, scale=2.0, variant="wgmma").noting(
         spare=FENCES, config={"tiles": Tiles(8, 16, 32), "balanced": True}
     ),
+    case("attention", dtype="f32", seq=5, seq_kv=9, head_dim=40, page_size=4, sinks=True, variant="simt"),
     case("matmul", m=13, n=11, k=5, variant="naive"),
     case("matmul", dtype="f16", m=37, n=1, k=1064, beta=1.0),
     case("matmul", m=40, n=36, k=100, trans_b=True).noting(tuned=False),
@@ -309,7 +312,9 @@ def _softmax(rng):
 def _attention(rng):
     batch, kv_heads, seq_kv = pick(rng, 1, 2), pick(rng, 1, 2), pick(rng, *EDGES[:-3], 193)
     options = _visibility(rng) | pick(rng, {}, {"kv_len": tuple(rng.integers(0, seq_kv + 1, batch).tolist())})
-    options |= pick(rng, {}, {"window": pick(rng, *EDGES)}) if "causal" in options else {}
+    options |= pick(rng, {}, {"window": pick(rng, *EDGES)})
+    options |= pick(rng, {}, {}, {"softcap": 3.0}, {"bias": True}, {"alibi": True}, {"sinks": True}, {"v_head_dim": 32})
+    options |= pick(rng, {}, {}, {}, {"page_size": pick(rng, 1, 5, 16)})
     return options | {
         "dtype": pick(rng, "f16", "bf16"),
         "batch": batch,

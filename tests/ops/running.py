@@ -34,6 +34,12 @@ def job_for(op, arrays=None, outputs=None, variant=None, arch=None, **options):
     return Job.of(problem, target_named(arch) if arch else backend().target, variant, layouts)
 
 
+def in_pages(arrays, options):
+    """The same call of attention, with each sequence as one page."""
+    batch, _, keys, _ = arrays["k"].shape
+    return arrays | {"page_table": np.arange(batch)[:, None]}, {"kv_len": (keys,), **options}
+
+
 def configured(job, **changes):
     return Job.of(job.problem, job.target, replace(job.config, **changes), job.layouts)
 

@@ -10,7 +10,7 @@ from gpukit.ops.attention.kernels.spec import Tiles
 from gpukit.ops.contract.frontend.semirings import INTEGER_INFINITY
 from gpukit.ops.contract.kernels.spec import Tile
 from tests.ops.cases import ONLY_TARGET
-from tests.ops.running import check, configured, job_for, normal
+from tests.ops.running import check, configured, in_pages, job_for, normal
 
 INF, NAN = np.inf, np.nan
 
@@ -20,6 +20,7 @@ def every_variant(op):
 
 
 def results(op, variant, arrays, config=None, **options):
+    arrays, options = in_pages(arrays, options) if (op, variant) == ("attention", "simt") else (arrays, options)
     job = job_for(op, arrays, variant=variant, arch=ONLY_TARGET.get(variant), **options)
     outputs = check(configured(job, **config or {}), arrays).operands.outputs
     return [output.astype(np.float64) for output in outputs.values()]
@@ -86,7 +87,7 @@ def test_attention_ignores_keys_that_no_query_sees(variant, where):
     arrays = {"q": normal((1, 1, 20, 64), "f16"), "k": normal((1, 1, 300, 64), "f16", 1)}
     arrays["v"] = np.ones_like(arrays["k"])
     arrays["k"][:, :, unseen] = arrays["v"][:, :, unseen] = NAN
-    masks = [{}] if variant == "wgmma" else [{}, {"mask": np.ones((20, 300), bool)}]
+    masks = [{}, {"mask": np.ones((20, 300), bool)}]
     configs = [{"tiles": Tiles(warps, 16, 64)} for warps in (4, 12)] if variant == "wgmma" else [{}]
     for mask in masks:
         for config in configs:

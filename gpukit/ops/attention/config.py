@@ -4,18 +4,24 @@ from dataclasses import dataclass
 
 from gpukit.dtypes import DType
 from gpukit.layouts import Layouts
-from gpukit.ops.attention.kernels.spec import Limits, Tiles
+from gpukit.ops.attention.kernels.spec import Limits, ScoreSpec, SequenceSpec, Tiles
 from gpukit.ops.contract.heuristics.config import ContractConfig
 from gpukit.ops.permute.heuristics import CopyConfig
 from gpukit.ops.problem import Config
 from gpukit.ops.softmax.heuristics import SoftmaxConfig
+from gpukit.sizes import fixed
 from gpukit.targets import Target
 
 
 @dataclass(frozen=True)
 class AttentionTask:
-    layouts: Layouts  # with any mask broadcast to the scores, and any kv_len to the batch
+    """Side inputs are broadcast to their whole shapes. A packed operand is seen as [1, heads, total, ...]."""
+
+    layouts: Layouts
+    batch: int
+    seq_kv: int  # the most keys that a sequence can have
     scale: float
+    softcap: float | None
     limits: Limits
     window: int
     target: Target
@@ -25,25 +31,53 @@ class AttentionTask:
         return self.layouts["q"].dtype
 
     @property
-    def group(self) -> int:
-        """Query heads per key head."""
-        return self.layouts["q"].shape[1] // self.layouts["k"].shape[1]
+    def heads(self) -> int:
+        return self.layouts["q"].shape[1]
 
     @property
-    def kv_len(self) -> DType | None:
-        """The type of the lengths, if there are any."""
-        return self.layouts["kv_len"].dtype if "kv_len" in self.layouts else None
+    def kv_heads(self) -> int:
+        return self.layouts["k"].shape[1]
+
+    @property
+    def group(self) -> int:
+        """Query heads per key head."""
+        return self.heads // self.kv_heads if self.kv_heads else 1
+
+    @property
+    def seq(self) -> int:
+        """The most queries that a sequence can have."""
+        return self.layouts["q"].shape[2]
+
+    @property
+    def dim(self) -> int:
+        return fixed(self.layouts["q"].shape[3])
+
+    @property
+    def v_dim(self) -> int:
+        return fixed(self.layouts["v"].shape[3])
+
+    @property
+    def is_packed(self) -> bool:
+        return "cu_seqlens_q" in self.layouts
+
+    @property
+    def is_paged(self) -> bool:
+        return "page_table" in self.layouts
 
     @property
     def may_have_unused_keys(self) -> bool:
-        return bool(self.kv_len) or self.limits.window or self.limits.top_left
+        return "kv_len" in self.layouts or self.limits.window or self.limits.top_left
 
-    def band_arguments(self) -> dict[str, int]:
-        """The arguments of a kernel that calls `Band.of`."""
-        arguments = {"seq": self.layouts["q"].shape[2], "seq_kv": self.layouts["k"].shape[2], "window": self.window}
-        if self.kv_len:
-            arguments["kv_len_batch_stride"] = self.layouts["kv_len"].strides[0]
-        return arguments
+    @property
+    def sequences(self) -> SequenceSpec:
+        return SequenceSpec(*map(self._type_of, ("kv_len", "cu_seqlens_q", "cu_seqlens_kv", "page_table")))
+
+    @property
+    def scores(self) -> ScoreSpec:
+        return ScoreSpec(self.scale > 0, self.softcap is not None, *map(self._type_of, ("bias", "alibi", "sinks")))
+
+    def _type_of(self, name: str) -> DType | None:
+        return self.layouts[name].dtype if name in self.layouts else None
 
 
 @dataclass(frozen=True)
@@ -60,6 +94,8 @@ class UnfusedSteps:
 @dataclass(frozen=True)
 class AttentionConfig(Config):
     tiles: Tiles = Tiles(4, 16, 64)  # noqa: RUF009 - it is frozen
-    splits: int = 1  # of the keys, when decoding
+    splits: int = 1  # of each tile's keys
     balanced: bool = False  # for wgmma: whether it uses the dynamic scheduler
     steps: UnfusedSteps | None = None
+    packs_heads: bool = False  # whether the query heads of a key head share tiles. The decode variant always does
+    stream_k: bool = False  # whether the keys are split by length, in place of `splits`

@@ -2,56 +2,81 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gpukit.ops.attention.config import AttentionConfig, AttentionTask
-from gpukit.ops.attention.kernels.spec import Tiles
-from gpukit.sizes import ceil_div, next_power_of_two
+from gpukit.ops.attention.kernels.spec import AttentionSpec, Split, Tiles
+from gpukit.ops.attention.lowering import Numbering, spec_of
+from gpukit.ops.attention.staging import has_vector_rows, staged_operands
+from gpukit.sizes import ceil_div, next_power_of_two, round_up
 from gpukit.targets import Feature
 from gpukit.tiles.reg import MMA_M
+from gpukit.tiles.smem import PANEL_BYTES
 
 MAX_FUSED_DIM = 256
+MAX_SIMT_DIM = 2048  # a lane holds its share of a row of Q and of O
+LEAST_SPLIT_KEYS = 128
+WGMMA_TILE_REGISTERS = {4: 208, 8: 200, 12: 128}  # by warps, the registers that O, the scores and P may take
 
 # For mma.sync, best first. A warp of 32 rows uses each fragment of K and V twice, but has registers only up to dim 128.
 _TALL = (Tiles(4, 32, 64), Tiles(4, 32, 48))
 _FLAT = (Tiles(8, 16, 64), Tiles(8, 16, 48), Tiles(8, 16, 32), Tiles(4, 16, 32), Tiles(4, 16, 16))
 _SHORT = (Tiles(4, 16, 64), Tiles(4, 16, 32), Tiles(4, 16, 16))
 _RESIDENT_WARPS = 8  # two for each tensor core, so that one multiplies while the other does its softmax
-# For wgmma, by head dim. A longer step costs less for each key, but wastes more at a causal edge or a ragged end.
-_WGMMA = {
-    64: (Tiles(12, 16, 128), Tiles(8, 16, 128), Tiles(4, 16, 128)),
-    128: (Tiles(8, 16, 176), Tiles(8, 16, 128), Tiles(4, 16, 128)),
-    256: (Tiles(8, 16, 64), Tiles(4, 16, 64)),
-}
-_WGMMA_TILE_REGISTERS = {4: 208, 8: 200, 12: 128}  # by warps, the registers that O, the scores and P may take
+# For wgmma, by V's head dim. A longer step costs less for each key, but wastes more at a causal edge or a ragged end.
+_WGMMA_KEYS = {64: (128, 96, 80, 64), 128: (176, 128, 96, 80, 64), 192: (96, 64), 256: (64, 48, 32)}
+_OPTION_REGISTERS = 24  # that a mask, a bias or a busier producer takes from the tiles
+_BARRIER_BYTES = 1024
 _HELD_PER_WARP = 1024  # elements of a step's K, and as many of V: 32 registers to a thread
 _COPIED_PER_WARP = 4096  # likewise: 32 asynchronous copies to a thread
 _FEW_QUERIES = 16
-_LEAST_SPLIT_KEYS = 128
+_FEW_ROWS = 64  # of all a group's heads
+_LONG_KEYS = 1024
 _MOST_SPLITS = 256
 _FULL_ENOUGH = 0.9  # of the waves of blocks, when decoding
+_MERGE_COST = 4 * 160 * 144 * 256  # a launch, which takes about as long as four of wgmma's steps at head dim 128
+_PACKING_COST = 1.05  # packed heads gather Q and scatter O, so they must save at least this factor
+
+
+def _mean_queries(task: AttentionTask) -> int:
+    return ceil_div(task.seq, max(task.batch, 1)) if task.is_packed else task.seq
+
+
+def _mean_keys(task: AttentionTask) -> int:
+    """The host does not read the lengths, so this counts what each sequence has room for."""
+    return ceil_div(task.seq_kv, max(task.batch, 1)) if "cu_seqlens_kv" in task.layouts else task.seq_kv
 
 
 def preferred_variants(task: AttentionTask) -> list[str]:
-    seq = task.layouts["q"].shape[2]
-    seq_kv = task.layouts["k"].shape[2]
-    if seq > _FEW_QUERIES:
-        return ["wgmma", "fused", "unfused"]
-    if seq_kv >= 4 * _FEW_QUERIES:
-        return ["decode", "fused", "unfused"]
-    return ["fused", "unfused"]
+    queries = _mean_queries(task)
+    on_any_target = ["fused", "simt" if task.is_packed or task.is_paged else "unfused"]
+    if queries > _FEW_QUERIES:
+        return ["wgmma", *on_any_target]
+    if _mean_keys(task) < 4 * _FEW_QUERIES:
+        return on_any_target
+    return ["wgmma", "decode", *on_any_target] if queries * task.group > _FEW_ROWS else ["decode", *on_any_target]
 
 
 def _first_unmet(needs: dict[str, bool]) -> str | None:
     return next((need for need, is_met in needs.items() if not is_met), None)
 
 
+def simt_obstacle(task: AttentionTask) -> str | None:
+    needs = {
+        "packed or paged sequences": task.is_packed or task.is_paged,  # the unfused variant is faster on the others
+        f"head dims of at most {MAX_SIMT_DIM}": max(task.dim, task.v_dim) <= MAX_SIMT_DIM,
+    }
+    return _first_unmet(needs)
+
+
 def fused_obstacle(task: AttentionTask) -> str | None:
-    dim = task.layouts["q"].shape[3]
+    dims_fit = all(dim % 8 == 0 and dim <= MAX_FUSED_DIM for dim in (task.dim, task.v_dim))
+    pools_fit = not task.is_paged or all(has_vector_rows(task.layouts[name]) for name in "kv")
     needs = {
         "f16 or bf16": task.dtype.size == 2,
-        f"a head dim that is a multiple of 8 up to {MAX_FUSED_DIM}": dim % 8 == 0 and dim <= MAX_FUSED_DIM,
+        f"a head dim that is a multiple of 8 up to {MAX_FUSED_DIM}": dims_fit,
+        "pages whose rows are contiguous, and aligned to 16 bytes": pools_fit,
     }
     return _first_unmet(needs)
 
@@ -61,93 +86,198 @@ def decode_obstacle(task: AttentionTask) -> str | None:
 
 
 def wgmma_obstacle(task: AttentionTask) -> str | None:
-    obstacle = fused_obstacle(task)
-    needs = {
-        Feature.WGMMA.targets: task.target.has(Feature.WGMMA),
-        "a head dim of 64, 128 or 256": task.layouts["q"].shape[3] in _WGMMA,
-        "no mask": "mask" not in task.layouts,
-        "at least one key": task.layouts["k"].shape[2] > 0,
-    }
-    return obstacle or _first_unmet(needs)
+    needs = {Feature.WGMMA.targets: task.target.has(Feature.WGMMA), "at least one key": task.seq_kv > 0}
+    return fused_obstacle(task) or _first_unmet(needs)
 
 
-def _resident_blocks(task: AttentionTask, tiles: Tiles) -> int:
-    """How many blocks an SM's shared memory has room for."""
-    shared_bytes = tiles.shared_bytes(task.dtype, task.layouts["q"].shape[3])
-    return min(task.target.blocks_with_shared(shared_bytes), task.target.sm_blocks)
+def slow_path(task: AttentionTask, config: AttentionConfig) -> str | None:
+    if config.variant in ("unfused", "simt"):
+        need = fused_obstacle(task)
+        how = "it stores the scores" if config.variant == "unfused" else "it does not use the tensor cores"
+        return need and f"{how}, since the fused kernels need {need}"
+    if staged := staged_operands(task, config.variant):
+        return f"it copies {' and '.join(staged)}, whose rows the kernel cannot address as aligned vectors"
+    return None
 
 
-def _tall_tiles(task: AttentionTask) -> tuple[Tiles, ...]:
+def _resident_blocks(spec: AttentionSpec) -> int:
+    """How many blocks of the mma.sync kernel an SM has room for, up to as many as it needs."""
+    by_memory = min(spec.target.blocks_with_shared(spec.shared_bytes), spec.target.sm_blocks)
+    return min(by_memory, max(_RESIDENT_WARPS // spec.tiles.warps, 1))
+
+
+def wave(spec: AttentionSpec) -> int:
+    """The blocks that run at once."""
+    return spec.target.gpu.sms * (1 if spec.on_wgmma else max(_resident_blocks(spec), 1))
+
+
+def store_buffers(spec: AttentionSpec) -> int:
+    """For wgmma: the panels of O that each warp can stage, in the shared memory that is left. It needs one."""
+    room = spec.target.block_shared_bytes - _BARRIER_BYTES - spec.shared_bytes
+    panels = spec.padded(spec.v_dim) * spec.dtype.size // PANEL_BYTES
+    return min(room // (spec.tiles.queries * PANEL_BYTES), panels, 2)
+
+
+def _tile_count(task: AttentionTask, spec: AttentionSpec) -> int:
+    numbering = Numbering(task, spec)
+    return max(numbering.heads * numbering.head_tiles, 1)
+
+
+def _splits_by_length(task: AttentionTask, spec: AttentionSpec) -> bool:
+    """Whether one sequence could hold up the rest. Many tiles of queries even that out by themselves."""
+    kv_len = task.layouts.get("kv_len")
+    is_ragged = task.batch > 1 and (task.is_packed or (kv_len is not None and kv_len.strides[0] != 0))
+    tiles = _tile_count(task, spec)
+    has_few_queries = _mean_keys(task) >= 16 * _mean_queries(task) and tiles <= 2 * task.batch * task.heads
+    return is_ragged and task.seq_kv >= _LONG_KEYS and (has_few_queries or tiles < 2 * wave(spec))
+
+
+def _most_splits(task: AttentionTask) -> int:
+    return max(1, min(_keys_in_reach(task) // LEAST_SPLIT_KEYS, _MOST_SPLITS))
+
+
+def _keys_in_reach(task: AttentionTask, queries: int = 0) -> int:
+    """The most that a tile sees."""
+    if task.limits.window:
+        return min(_mean_keys(task), task.window * (1 if task.limits.causal else 2) + queries)
+    return _mean_keys(task)
+
+
+def _cost(task: AttentionTask, config: AttentionConfig) -> float:
+    """A model of the busiest SM's time. A taller tile has more warps to hide one another's softmax."""
+    spec = spec_of(task, config)
+    tiles = config.tiles
+    waves = _tile_count(task, spec) * config.splits / wave(spec)
+    keys = _keys_in_reach(task, tiles.queries)
+    steps: float = ceil_div(keys, tiles.keys)
+    longest = ceil_div(int(steps), config.splits)
+    if task.limits.causal and not task.limits.window:
+        on_diagonal = (tiles.queries + tiles.keys % 64 * 2) / 2
+        steps = min((keys - min(_mean_queries(task), keys) / 2 + on_diagonal) / tiles.keys, steps)
+
+    # Estimated overheads: a piece of work's is that of one step, and a step's that of 32 queries and 16 keys.
+    if config.stream_k:
+        busiest = max(waves * (steps + 1), 2) + 3
+    elif steps < 0.9 * longest * config.splits and waves > 1:  # the short tiles fill the gaps that the long ones leave
+        busiest = max(waves * (steps / config.splits + 1), longest + 1)
+    else:
+        busiest = math.ceil(waves) * (longest + 1)
+    step = (tiles.queries + 32) * (tiles.keys + 16) * (spec.padded(spec.dim) + spec.padded(spec.v_dim))
+    blocks = wave(spec) if config.stream_k else min(waves, 1) * wave(spec)
+    step *= 1 if spec.on_wgmma else 2 * math.ceil(blocks / task.target.gpu.sms)  # which take turns on an SM
+    merge = 0 if spec.split is Split.NONE else _MERGE_COST + math.ceil(waves) * step
+    return (busiest * step + merge) * (_PACKING_COST if spec.packs_heads else 1)
+
+
+def _ways_to_split(task: AttentionTask, config: AttentionConfig) -> list[AttentionConfig]:
+    spec = spec_of(task, config)
+    streamed = replace(config, stream_k=True)
+    if _splits_by_length(task, spec):
+        return [streamed]
+    tiles = _tile_count(task, spec)
+    if tiles >= 2 * wave(spec) or _most_splits(task) == 1:
+        return [config]
+    in_one_wave = min(max(wave(spec) // tiles, 1), _most_splits(task))
+    return [config, replace(config, splits=in_one_wave), streamed]
+
+
+def _packings(task: AttentionTask) -> tuple[bool, ...]:
+    return (False, True) if task.group > 1 and task.seq * task.group <= 2**30 else (False,)
+
+
+def _tall_tiles(task: AttentionTask, spec: AttentionSpec) -> tuple[Tiles, ...]:
     """Those that do not spill."""
-    dim = task.layouts["q"].shape[3]
-    if dim > 128 or dim == 120 or "mask" in task.layouts or not task.target.has(Feature.CP_ASYNC):
+    dim = max(task.dim, task.v_dim)
+    if dim > 128 or dim == 120 or spec.has_more_to_hold or not task.target.has(Feature.CP_ASYNC):
         return ()
     return _TALL if dim <= 96 else _TALL[1:]
 
 
-def configure_fused(task: AttentionTask) -> AttentionConfig:
-    *_, seq, dim = task.layouts["q"].shape
-    choices = _SHORT if seq <= _SHORT[0].queries else _tall_tiles(task) + _FLAT
+def _most_resident(
+    task: AttentionTask, config: AttentionConfig, choices: Sequence[Tiles], enough_warps: int
+) -> AttentionConfig:
+    """With the first of these tiles that keeps enough warps on an SM, or else the most."""
+    configs = [replace(config, tiles=tiles) for tiles in choices]
+    return max(configs, key=lambda own: min(_resident_blocks(spec_of(task, own)) * own.tiles.warps, enough_warps))
+
+
+def _with_mma_tiles(task: AttentionTask, config: AttentionConfig) -> AttentionConfig:
+    rows = _mean_queries(task) * (task.group if config.packs_heads else 1)
+    choices = _SHORT if rows <= _SHORT[0].queries else _tall_tiles(task, spec_of(task, config)) + _FLAT
     if not task.target.has(Feature.CP_ASYNC):  # registers then hold the next step's K and V
-        choices = tuple(tiles for tiles in choices if tiles.keys * dim <= _HELD_PER_WARP * tiles.warps)
-    best = max(choices, key=lambda tiles: min(_resident_blocks(task, tiles) * tiles.warps, _RESIDENT_WARPS))
-    return AttentionConfig("fused", best)
+        dim = max(task.dim, task.v_dim) * (2 if task.scores.bias else 1)
+        choices = (*(tiles for tiles in choices if tiles.keys * dim <= _HELD_PER_WARP * tiles.warps), _SHORT[-1])
+    return _most_resident(task, config, choices, _RESIDENT_WARPS)
+
+
+def configure_simt(task: AttentionTask) -> AttentionConfig:
+    return AttentionConfig("simt", Tiles(warps=4, warp_rows=1, keys=1))
+
+
+def configure_fused(task: AttentionTask) -> AttentionConfig:
+    unsplit = [_with_mma_tiles(task, AttentionConfig("fused", packs_heads=packs)) for packs in _packings(task)]
+    configs = [own for config in unsplit for own in _ways_to_split(task, config)]
+    configs = [_with_mma_tiles(task, config) if config.stream_k else config for config in configs]
+    return min(configs, key=lambda config: _cost(task, config))
 
 
 def configure_decode(task: AttentionTask) -> AttentionConfig:
     """Memory sets the pace, so blocks are small and many. The fewest splits that fill whole waves are best."""
-    batch, heads, seq, dim = task.layouts["q"].shape
-    _, kv_heads, seq_kv, _ = task.layouts["k"].shape
-    rows = heads // max(kv_heads, 1) * seq
+    may_hide_a_long_one = task.is_packed and task.seq > task.batch
+    rows = _FEW_ROWS if may_hide_a_long_one else task.group * _mean_queries(task)
     warps = min(4, next_power_of_two(ceil_div(rows, MMA_M)))
-    steps = [keys for keys in (64, 32, 16) if keys * dim <= _COPIED_PER_WARP * warps]
+    steps = [keys for keys in (64, 32, 16) if keys * max(task.dim, task.v_dim) <= _COPIED_PER_WARP * warps]
     choices = [Tiles(warps, MMA_M, keys, stages) for keys in steps for stages in (3, 2)]
-    tiles = max(choices, key=lambda tiles: min(_resident_blocks(task, tiles) * warps, 4))
-
-    blocks = max(batch * kv_heads * ceil_div(rows, tiles.queries), 1)
-    wave = task.target.gpu.sms * min(_resident_blocks(task, tiles), _RESIDENT_WARPS // warps)
+    config = _most_resident(task, AttentionConfig("decode"), choices, enough_warps=4)
+    spec = spec_of(task, config)
+    if _splits_by_length(task, spec):
+        return replace(config, stream_k=True)
+    tiles = _tile_count(task, spec)
 
     def fullness(splits: int) -> float:
-        return min(blocks * splits / (ceil_div(blocks * splits, wave) * wave), _FULL_ENOUGH)
+        return min(tiles * splits / round_up(tiles * splits, wave(spec)), _FULL_ENOUGH)
 
-    most_splits = max(1, min(seq_kv // _LEAST_SPLIT_KEYS, _MOST_SPLITS))
-    return AttentionConfig("decode", tiles, max(range(1, most_splits + 1), key=fullness))
+    return replace(config, splits=max(range(1, _most_splits(task) + 1), key=fullness))
+
+
+def fits_wgmma(spec: AttentionSpec) -> bool:
+    """Whether the tiles leave enough registers and shared memory."""
+    tiles = spec.tiles
+    room = WGMMA_TILE_REGISTERS[tiles.warps] - _OPTION_REGISTERS * spec.has_more_to_hold
+    has_warps = tiles.warps < 12 or not spec.has_more_to_hold
+    return has_warps and (2 * spec.padded(spec.v_dim) + 3 * tiles.keys) // 4 <= room and store_buffers(spec) > 0
 
 
 def configure_wgmma(task: AttentionTask) -> AttentionConfig:
-    batch, heads, seq, dim = task.layouts["q"].shape
-    seq_kv = task.layouts["k"].shape[2]
-    sms = task.target.gpu.sms
-
-    def cost(tiles: Tiles) -> float:
-        """A model of the busiest SM's time. More warpgroups hide more of one another's softmax."""
-        waves = batch * heads * ceil_div(seq, tiles.queries) / sms
-        if task.limits.causal:
-            on_diagonal = (tiles.queries + tiles.keys % 64 * 2) / 2
-            steps = (seq_kv - min(seq, seq_kv) / 2 + on_diagonal) / tiles.keys
-            waves = max(waves, 1)
-        else:
-            steps = ceil_div(seq_kv, tiles.keys)
-            waves = math.ceil(waves)
-        # Estimated overheads: a tile's is that of one step, and a step's that of 32 queries and 16 keys.
-        return waves * (steps + 1) * ((tiles.queries + 32) * (tiles.keys + 16))
-
-    tiles = min(_WGMMA[dim], key=cost)
-    outnumber_sms = batch * heads * ceil_div(seq, tiles.queries) > sms
-    differ_in_length = task.limits.causal or "kv_len" in task.layouts
-    return AttentionConfig("wgmma", tiles, balanced=outnumber_sms and differ_in_length)
+    shapes = itertools.product((12, 8, 4), _WGMMA_KEYS[round_up(task.v_dim, 64)], _packings(task))
+    unsplit = [AttentionConfig("wgmma", Tiles(warps, MMA_M, keys), packs_heads=packs) for warps, keys, packs in shapes]
+    configs = [own for config in unsplit for own in _ways_to_split(task, config) if fits_wgmma(spec_of(task, own))]
+    config = min(configs, key=lambda config: _cost(task, config))
+    spec = spec_of(task, config)
+    differ_in_length = task.limits.causal or task.is_packed or "kv_len" in task.layouts or spec.has_padding_mask
+    is_balanced = spec.split is Split.NONE and _tile_count(task, spec) > wave(spec) and differ_in_length
+    return replace(config, balanced=is_balanced)
 
 
-def attention_candidates(default: AttentionConfig, dim: int) -> Iterator[AttentionConfig]:
+def attention_candidates(task: AttentionTask, default: AttentionConfig) -> Iterator[AttentionConfig]:
+    if default.variant in ("unfused", "simt"):
+        return
+    if default.stream_k or default.splits > 1:
+        yield replace(default, stream_k=not default.stream_k, splits=1)
     if default.variant == "decode":
         splits = sorted({max(default.splits // 2, 1), default.splits, 2 * default.splits})
-        for keys, stages, count in itertools.product((32, 64), (2, 3, 4), splits):
-            yield AttentionConfig("decode", Tiles(default.tiles.warps, MMA_M, keys, stages), count)
-    elif default.variant == "wgmma":
-        yield replace(default, balanced=not default.balanced)
-        for warps, keys, stages in itertools.product(_WGMMA_TILE_REGISTERS, (64, 96, 128, 160, 176, 192), (2, 3)):
-            if (2 * dim + 3 * keys) // 4 <= _WGMMA_TILE_REGISTERS[warps]:
-                yield replace(default, tiles=Tiles(warps, MMA_M, keys, stages))
-    elif default.variant == "fused":
+        for keys, stages, count in itertools.product((32, 64), (2, 3, 4), [1] if default.stream_k else splits):
+            yield replace(default, tiles=Tiles(default.tiles.warps, MMA_M, keys, stages), splits=count)
+        return
+    if task.group > 1:
+        yield replace(default, packs_heads=not default.packs_heads)
+    if default.variant == "fused":
         for warps, rows, keys in itertools.product((4, 8), (16, 32), (32, 48, 64, 96, 128)):
-            yield AttentionConfig("fused", Tiles(warps, rows, keys))
+            yield replace(default, tiles=Tiles(warps, rows, keys))
+        return
+    if not default.stream_k:
+        yield replace(default, balanced=not default.balanced)
+    for warps, keys, stages in itertools.product(WGMMA_TILE_REGISTERS, (64, 96, 128, 160, 176, 192), (2, 3)):
+        config = replace(default, tiles=Tiles(warps, MMA_M, keys, stages))
+        if fits_wgmma(spec_of(task, config)):
+            yield config

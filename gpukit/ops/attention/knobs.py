@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 from gpukit.ops.attention.config import AttentionConfig, AttentionTask
+from gpukit.ops.attention.heuristics import WGMMA_TILE_REGISTERS
+from gpukit.ops.attention.lowering import spec_of
 from gpukit.ops.attention.unfused import step_tasks
 from gpukit.ops.contract.knobs import contraction_knobs
 from gpukit.ops.knobs import SWITCH, Knob, Knobs, powers_of_two
@@ -11,11 +13,11 @@ from gpukit.ops.softmax.knobs import softmax_knobs
 from gpukit.targets import WARP
 
 _MOST_SUMS = 384  # a thread's part of O and of the scores; far more could only spill, and would be slow to build
-_WGMMA_SUMS = {4: 208, 8: 200, 12: 128}  # by warps; wgmma's accumulators cannot spill
 _LEAST_SPLIT_KEYS = 16
 
 _KEYS = Knob("tiles.keys", range(16, 257, 16))
 _STAGES = Knob("tiles.stages", range(2, 9))
+_PACKS_HEADS = Knob("packs_heads", SWITCH)
 
 
 def attention_knobs(task: AttentionTask, config: AttentionConfig) -> Knobs:
@@ -24,34 +26,40 @@ def attention_knobs(task: AttentionTask, config: AttentionConfig) -> Knobs:
 
 def _sums_fit(task: AttentionTask, config: AttentionConfig, most: int) -> dict[str, bool]:
     tiles = config.tiles
-    sums = tiles.warp_rows * (task.layouts["q"].shape[3] + tiles.keys) // WARP
+    sums = tiles.warp_rows * (spec_of(task, config).padded(task.v_dim) + tiles.keys) // WARP
     return {f"at most {most} sums in a thread's registers, and it has {sums}": sums <= most}
 
 
-def _fused(task: AttentionTask, config: AttentionConfig) -> Knobs:
-    return Knobs.of(
-        Knob("tiles.warps", powers_of_two(1, 16)),
-        Knob("tiles.warp_rows", (16, 32, 48, 64)),
-        _KEYS,
-        _STAGES,
-        needs=_sums_fit(task, config, _MOST_SUMS),
-    )
+def _splitting(task: AttentionTask, config: AttentionConfig) -> Knobs:
+    most = max(task.seq_kv // _LEAST_SPLIT_KEYS, 2)
+    needs = {
+        f"splits from 1 to {most}, for these keys": config.splits <= most,
+        "splits=1, since stream_k chooses its own": config.splits == 1 or not config.stream_k,
+    }
+    return Knobs.of(Knob("splits", range(1, 1025)), Knob("stream_k", SWITCH), needs=needs)
 
 
 def _decode(task: AttentionTask, config: AttentionConfig) -> Knobs:
-    most = max(task.layouts["k"].shape[2] // _LEAST_SPLIT_KEYS, 2)
-    needs = {f"splits from 1 to {most}, for these keys": config.splits <= most}
-    return _fused(task, config) | Knobs.of(Knob("splits", range(1, 1025)), needs=needs)
+    tiles = Knob("tiles.warps", powers_of_two(1, 16)), Knob("tiles.warp_rows", (16, 32, 48, 64)), _KEYS, _STAGES
+    return Knobs.of(*tiles, needs=_sums_fit(task, config, _MOST_SUMS)) | _splitting(task, config)
+
+
+def _fused(task: AttentionTask, config: AttentionConfig) -> Knobs:
+    return _decode(task, config) | Knobs.of(_PACKS_HEADS)
 
 
 def _wgmma(task: AttentionTask, config: AttentionConfig) -> Knobs:
-    return Knobs.of(
-        Knob("tiles.warps", tuple(_WGMMA_SUMS)),
-        _KEYS,
-        _STAGES,
-        Knob("balanced", SWITCH),
-        needs=_sums_fit(task, config, _WGMMA_SUMS[config.tiles.warps]),
-    )
+    warps = config.tiles.warps
+    needs = _sums_fit(task, config, WGMMA_TILE_REGISTERS[warps]) | {
+        "4 or 8 warps, for pages, packs_heads or stream_k": warps < 12 or not spec_of(task, config).has_busy_producer,
+        "balanced=false, since stream_k deals out the work itself": not (config.balanced and config.stream_k),
+    }
+    knobs = Knob("tiles.warps", tuple(WGMMA_TILE_REGISTERS)), _KEYS, _STAGES, Knob("balanced", SWITCH), _PACKS_HEADS
+    return Knobs.of(*knobs, needs=needs) | _splitting(task, config)
+
+
+def _simt(task: AttentionTask, config: AttentionConfig) -> Knobs:
+    return Knobs.of(Knob("tiles.warps", powers_of_two(1, 8)))
 
 
 def _unfused(task: AttentionTask, config: AttentionConfig) -> Knobs:
@@ -71,6 +79,7 @@ def _unfused(task: AttentionTask, config: AttentionConfig) -> Knobs:
 
 _BY_VARIANT: dict[str, Callable[[AttentionTask, AttentionConfig], Knobs]] = {
     "unfused": _unfused,
+    "simt": _simt,
     "fused": _fused,
     "decode": _decode,
     "wgmma": _wgmma,

@@ -1,269 +1,220 @@
-"""o = softmax(scale * q k^T) v over the keys that each query sees. All are [batch, heads, seq, dim]."""
+"""o = softmax(scale * q k^T) v over the keys that each query sees."""
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from gpukit.dtypes import F16, FLOATS, I32, Array, DType, dtype_of
+from gpukit.dtypes import I32, Array
 from gpukit.errors import InputError
 from gpukit.layouts import Layout, Layouts, Placeholder
-from gpukit.ops.attention.config import AttentionConfig, AttentionTask
-from gpukit.ops.attention.heuristics import attention_candidates
-from gpukit.ops.attention.kernels.spec import Limits
+from gpukit.ops.attention.common import AttentionProblem, check_integer, integers
+from gpukit.ops.attention.config import AttentionConfig
+from gpukit.ops.attention.heuristics import attention_candidates, slow_path
 from gpukit.ops.attention.knobs import attention_knobs
 from gpukit.ops.attention.planner import VARIANTS
-from gpukit.ops.attention.reference import Visibility, attention_reference
+from gpukit.ops.attention.reference import attention_reference
+from gpukit.ops.attention.reference_inputs import head_inputs, unpacked
 from gpukit.ops.knobs import Knobs
-from gpukit.ops.masks import ALIGNMENT, MASK, check_mask, made_up_mask
-from gpukit.ops.options import COUNTS, DTYPE, FLAG, REAL, SIZE, option
-from gpukit.ops.problem import (
-    Arrays,
-    Operand,
-    Problem,
-    Shapes,
-    check_rank,
-    check_scalar,
-    halved,
-    require,
-)
+from gpukit.ops.options import FLAG, SIZE, option
+from gpukit.ops.problem import Arrays, Operand, Shapes, check_rank
 from gpukit.ops.reference import FreeAxis, Reference, ReferenceSpace
 from gpukit.pieces import Box
 from gpukit.plan import Plan
-from gpukit.sizes import smaller
+from gpukit.sizes import ceil_div
 from gpukit.targets import Target
 
-_LONGEST = 2**29  # positions and their differences are 32-bit
 _REFERENCE_QUERIES = 256  # that the reference takes together
 _REFERENCE_VALUES = 2**16  # in one of its arrays, up to which it takes several sequences together
 _MANY_KEYS = 8192
 _KEY_OFFSET = 6.0
-_AXES = {"q": ("batch", "heads", "seq", "head_dim"), **dict.fromkeys("kv", ("batch", "kv_heads", "seq_kv", "head_dim"))}
 
 
 @dataclass(frozen=True)
-class Attention(Problem[AttentionConfig]):
+class Attention(AttentionProblem[AttentionConfig]):
     """Attention: o = softmax(scale * q k^T) v."""
 
     op = "attention"
     variants = VARIANTS.names
-    dtypes = FLOATS
     inputs = ("q", "k", "v")
-    side_inputs = ("mask", "kv_len")
-    host_counts = "kv_len"
+    side_inputs = (*AttentionProblem.side_inputs, "page_table")
 
-    dtype: DType = option(F16, DTYPE, "f16 or bf16; or, unfused, f32 or f64.")
-    batch: int = option(1, SIZE, "Sequences.")
-    heads: int = option(2, SIZE, "Query heads.")
-    kv_heads: int | None = option(None, SIZE, "Key and value heads; divides --heads.  [default: --heads]")
-    seq: int = option(256, SIZE, "Queries.")
-    seq_kv: int | None = option(None, SIZE, "Keys.  [default: --seq]")
-    head_dim: int = option(64, SIZE, "Fused if it is a multiple of 8, up to 256.")
-    scale: float | None = option(None, REAL, "Multiplies the scores.  [default: 1/sqrt(head dim)]")
-    causal: bool = option(False, FLAG, "Query i sees key j when j <= i + keys - queries.")
-    causal_align: str = option("bottom-right", ALIGNMENT, "With top-left, when j <= i.")
-    window: int | None = option(None, SIZE, "With --causal, keep only the N newest keys.")
-    mask: str = option("none", MASK, "Make up a mask, where no file gives one.")
-    kv_len: tuple[int, ...] | None = option(None, COUNTS, "Keys in use: one count, or one per sequence.")
+    page_size: int | None = option(None, SIZE, "Keep k and v in pages of N keys, shuffled where no file gives a table.")
+    pages: int | None = option(None, SIZE, "In the pool.  [default: enough for every sequence]")
     return_lse: bool = option(False, FLAG, "Also give each query's log-sum-exp, as the output lse.")
 
     def __post_init__(self) -> None:
+        if self.pages is not None and self.page_size is None:
+            raise InputError("pages needs page_size")
+        if self.page_size == 0 or (self.pages == 0 and self.batch * self.keys):
+            raise InputError(f"the pool has {self.pages} pages of {self.page_size} keys, and needs at least one key")
         super().__post_init__()
-        check_scalar("scale", self._scale if self.head_dim else 0, self.dtype)
-        if self.head_dim == 0:
-            raise InputError("head_dim must be at least 1, not 0")
-        if self.heads and (not self._kv_heads or self.heads % self._kv_heads):
-            mistake = f"kv_heads is {self._kv_heads}, which does not divide heads, {self.heads}"
-            raise InputError(f"{mistake}; q, k and v are read as [batch, heads, seq, dim]")
-        if not self.causal and (self.window or self.causal_align != "bottom-right"):
-            raise InputError(f"{'window' if self.window else 'causal_align'} needs causal")
-        if self.kv_len is not None:
-            self._check_lengths(np.array(self.kv_len))
 
     @property
-    def _kv_heads(self) -> int:
-        return self.heads if self.kv_heads is None else self.kv_heads
+    def packs_keys(self) -> bool:
+        return self.packed and not self.page_size
 
     @property
-    def _seq_kv(self) -> int:
-        return self.seq if self.seq_kv is None else self.seq_kv
+    def keys_shape(self) -> tuple[int, ...]:
+        if not self.page_size:
+            return super().keys_shape
+        return self.pages or self.batch * ceil_div(self.keys, self.page_size), self.key_heads, self.page_size
 
-    @property
-    def _scale(self) -> float:
-        return 1 / math.sqrt(self.head_dim) if self.scale is None else self.scale
-
-    @property
-    def _scores_shape(self) -> tuple[int, ...]:
-        return self.batch, self.heads, self.seq, self._seq_kv
+    @classmethod
+    def _check_layout(cls, present: set[str], shapes: Shapes) -> None:
+        if "cu_seqlens_kv" in present and present & {"page_table", "page_size"}:
+            raise InputError("cu_seqlens_kv cannot go with pages; give each sequence's length in kv_len")
+        if "page_table" in present:
+            check_rank("page_table (batch, pages)", shapes["page_table"], 2, 2)
+            if "kv_len" not in present:
+                raise InputError("page_table needs kv_len, the number of keys that each sequence has")
+            if present.isdisjoint({"k", "v", "page_size"}):
+                raise InputError("page_table needs k and v, or page_size")
+        super()._check_layout(present, shapes)
 
     @classmethod
     def settled_by(cls, shapes: Shapes, given: Mapping[str, Any]) -> dict[str, Any]:
-        if "kv_len" in shapes and "kv_len" in given:
-            raise InputError("kv_len is given both as an option and as an input")
-        settled: dict[str, int] = {}
-        for name in filter(shapes.__contains__, _AXES):
-            check_rank(f"{name} (batch, heads, seq, dim)", shapes[name], 4, 4)
-            settled = dict(zip(_AXES[name], shapes[name], strict=True)) | settled
-        return settled if "heads" in given or "kv_heads" not in settled else {"heads": settled["kv_heads"], **settled}
+        if "page_table" not in shapes and "page_size" not in given:
+            return super().settled_by(shapes, given)
+        pools = {name: shapes[name] for name in "kv" if name in shapes}
+        settled = super().settled_by(shapes, given)
+        if pools:  # their first and third axes are not the batch and the keys
+            by_queries = super().settled_by({name: shapes[name] for name in shapes.keys() - pools}, given)
+            pages, _, page_size, _ = next(iter(pools.values()))
+            settled = {name: size for name, size in settled.items() if name not in ("batch", "seq_kv")}
+            settled |= by_queries | {"pages": pages, "page_size": page_size}
+        if "page_table" in shapes:
+            batch, columns = shapes["page_table"]
+            settled = {"batch": batch, "seq_kv": columns * {**given, **settled}["page_size"]} | settled
+        return settled
 
-    def _check_lengths(self, lengths: Array) -> Array:
-        if lengths.size and not dtype_of(lengths).is_integer:
-            raise InputError(f"kv_len is {dtype_of(lengths)}, and must be integer")
-        if lengths.shape not in ((), (1,), (self.batch,)):
-            raise InputError(f"kv_len has shape {list(lengths.shape)}, and needs one count for each of {self.batch}")
-        if isinstance(lengths, Placeholder):  # the kernels clamp what they read
-            return lengths
-        if (outside := lengths[(lengths < 0) | (lengths > self._seq_kv)]).size:
-            raise InputError(f"kv_len holds {outside[0]}, outside 0 to seq_kv = {self._seq_kv}")
-        return lengths
+    @classmethod
+    def create(cls, given: Mapping[str, Any], arrays: Arrays) -> Self:
+        problem = super().create(given, arrays)
+        if "page_table" in arrays:
+            lengths = problem.view("kv_len", arrays.get("kv_len", np.array(problem.kv_len)))
+            problem._check_pages(problem.view("page_table", arrays["page_table"]), lengths)
+        return problem
+
+    def _check_pages(self, table: Array, lengths: Array) -> None:
+        """Past a sequence's length, its row may hold anything."""
+        if isinstance(table, Placeholder) or isinstance(lengths, Placeholder):  # the kernels clamp what they read
+            return
+        pages, _, page_size = self.keys_shape
+        in_use = np.arange(table.shape[1]) * page_size < lengths.reshape(-1, 1)
+        for entry, column in np.argwhere(in_use & ((table < 0) | (table >= pages))):
+            raise InputError(f"page_table[{entry}, {column}] is {table[entry, column]}, and the pool has {pages} pages")
 
     def view(self, name: str, array: Array) -> Array:
-        if name == "kv_len":
-            return self._check_lengths(array)
-        return check_mask(array, self._scores_shape) if name == "mask" else super().view(name, array)
+        if name != "page_table":
+            return super().view(name, array)
+        check_integer(name, array)
+        if len(array) != self.batch:
+            raise InputError(f"page_table has shape {list(array.shape)}, and needs a row for each of {self.batch}")
+        return array
 
     def operands(self) -> dict[str, Operand]:
-        queries = Layout.dense(self.dtype, (self.batch, self.heads, self.seq, self.head_dim))
-        keys = Layout.dense(self.dtype, (self.batch, self._kv_heads, self._seq_kv, self.head_dim))
-        operands = {"q": Operand(queries), "k": Operand(keys), "v": Operand(keys)}
-        operands |= made_up_mask(self.mask, (self.batch, 1, self.seq, self._seq_kv), (self.batch, 1, 1, self._seq_kv))
-        if (lengths := self.kv_len) is not None:
-            operands["kv_len"] = Operand(Layout.dense(I32, [len(lengths)]), make=lambda _: np.array(lengths, np.int32))
-        operands["o"] = Operand(queries, "output")
+        operands = self.input_operands()
+        if self.page_size:
+            shape = self.batch, ceil_div(self.keys, self.page_size)
+            table = Layout.dense(I32, shape)
+            operands["page_table"] = Operand(
+                table, make=lambda rng: np.resize(rng.permutation(self.keys_shape[0]), shape)
+            )
+            operands.setdefault("kv_len", integers((self.keys,)))
+        operands["o"] = Operand(Layout.dense(self.dtype, (*self.queries_shape, self.v_dim)), "output")
         if self.return_lse:
-            operands["lse"] = Operand(Layout.dense(self.dtype.accumulator, queries.shape[:3]), "output")
+            operands["lse"] = Operand(Layout.dense(self.dtype.accumulator, self.queries_shape), "output")
         return operands
-
-    def task(self, layouts: Layouts, target: Target) -> AttentionTask:
-        require(self.seq <= _LONGEST and self._seq_kv <= _LONGEST, "at most 2^29 queries and keys")
-        limits = Limits(self.causal, self.causal_align == "top-left", self.window is not None)
-        shapes = {"mask": self._scores_shape, "kv_len": (self.batch,)}
-        layouts = {name: own.broadcast(shapes[name]) if name in shapes else own for name, own in layouts.items()}
-        return AttentionTask(layouts, self._scale, limits, smaller(self.window or 0, 2 * _LONGEST), target)
 
     def configure(self, layouts: Layouts, target: Target, variant: str | None) -> AttentionConfig:
         return VARIANTS.configure(self.task(layouts, target), variant)
 
     def candidates(self, layouts: Layouts, target: Target) -> Iterator[AttentionConfig]:
-        return attention_candidates(self.configure(layouts, target, None), self.head_dim)
+        return attention_candidates(self.task(layouts, target), self.configure(layouts, target, None))
 
     def knobs(self, layouts: Layouts, target: Target, config: AttentionConfig) -> Knobs:
         return attention_knobs(self.task(layouts, target), config)
 
     def plan(self, layouts: Layouts, target: Target, config: AttentionConfig) -> Plan:
-        if layouts["o"].count == 0:
+        if layouts["o"].count == 0 or self.batch == 0:
             return Plan()
         return VARIANTS.plan(self.task(layouts, target), config)
 
-    def uses_tensor_cores(self, config: AttentionConfig) -> bool:
-        steps = config.steps
-        return steps.scores.on_tensor_cores or steps.output.on_tensor_cores if steps else config.variant != "unfused"
+    def slow_path(self, layouts: Layouts, target: Target, config: AttentionConfig) -> str | None:
+        return slow_path(self.task(layouts, target), config)
 
-    @property
-    def _group(self) -> int:
-        """Query heads per key head."""
-        return self.heads // max(self._kv_heads, 1)
+    def uses_tensor_cores(self, config: AttentionConfig) -> bool:
+        if steps := config.steps:
+            return steps.scores.on_tensor_cores or steps.output.on_tensor_cores
+        return config.variant not in ("unfused", "simt")
+
+    def flops(self) -> int:
+        return 2 * (self.head_dim + self.v_dim) * self.visible_scores()
 
     def reference_space(self) -> ReferenceSpace:
         """Queries that go together share the reading of K and V. Short sequences go together to save calls."""
-        queries = max(min(self.seq, _REFERENCE_QUERIES), 1)
-        heads = max(min(self._group, _REFERENCE_QUERIES // queries), 1)
-        batches = max(_REFERENCE_VALUES // (max(self._seq_kv, self.head_dim) * max(heads * queries, self.head_dim)), 1)
-        cost = 4 * self._seq_kv + self.head_dim + 2 * self._seq_kv * self.head_dim // (heads * queries)
-        return ReferenceSpace(self._scores_shape[:3], cost, least=(batches, heads, queries))
-
-    def _key_limits(self, inputs: Arrays, batches: slice, queries: Array) -> Visibility:
-        length = np.broadcast_to(inputs.get("kv_len", self._seq_kv), self.batch)[batches, None, None].astype(np.int64)
-        stop = length + np.zeros_like(queries)[:, None]
-        if self.causal:
-            stop = queries[:, None] + 1 + (0 * length if self.causal_align == "top-left" else length - self.seq)
-        first = stop - min(self.window, 2 * _LONGEST) if self.window else np.zeros_like(stop)
-        return Visibility(np.clip(first, 0, length), np.clip(stop, 0, length))
-
-    def _reference_of(self, inputs: Arrays, box: Box) -> tuple[Reference, Reference]:
-        """For query heads that share a key head."""
-        batches, heads, queries = box
-        q = inputs["q"][box]
-        rows = q.shape[1] * q.shape[2]
-        visibility = self._key_limits(inputs, batches, np.tile(np.arange(queries.start, queries.stop), q.shape[1]))
-        if "mask" in inputs:
-            mask = np.broadcast_to(inputs["mask"], self._scores_shape)[box]
-            mask = mask.reshape(len(q), rows, self._seq_kv) if any(mask.strides[1:3]) else mask[:, 0, :1]
-            visibility = replace(visibility, mask=mask)
-        ends = self._key_limits(inputs, batches, np.array([0, self.seq - 1]))
-        in_use = Visibility(ends.first[:, :1], ends.stop[:, 1:])
-        k, v = (inputs[name][batches, heads.start // self._group] for name in "kv")
-        return attention_reference(q.reshape(len(q), rows, -1), k, v, visibility, in_use, self._scale, self.dtype)
+        keys = ceil_div(self.visible_scores(), max(self.heads * self.seq, 1)) if self.packed else self.keys
+        dim = max(self.head_dim, self.v_dim)
+        queries = max(min(self.seq // (max(self.batch, 1) if self.packed else 1), _REFERENCE_QUERIES), 1)
+        heads = max(min(self.group, _REFERENCE_QUERIES // queries), 1)
+        batches = max(_REFERENCE_VALUES // (max(keys, dim) * max(heads * queries, dim)), 1)
+        cost = 4 * keys + dim + 2 * keys * dim // (heads * queries)
+        least = (queries, heads) if self.packed else (batches, heads, queries)
+        return ReferenceSpace(self.queries_shape, cost, least=least)
 
     def reference(self, inputs: Arrays, box: Box) -> dict[str, Reference]:
         shape = tuple(part.stop - part.start for part in box)
-        o = Reference(*(np.empty((*shape, self.head_dim), kind) for kind in (float, float, float, bool, float)))
+        o = Reference(*(np.empty((*shape, self.v_dim), kind) for kind in (float, float, float, bool, float)))
         lse = Reference(np.empty(shape), np.empty(shape), unspecified=np.empty(shape, bool))
-        most_batches, most_heads, most_queries = self.reference_space().least
-        heads = [run for group in _runs(box[1], self._group) for run in _runs(group, most_heads)]
-        for own in itertools.product(_runs(box[0], most_batches), heads, _runs(box[2], most_queries)):
+        parts = self._packed_references(inputs, box) if self.packed else self._batched_references(inputs, box)
+        for own, own_o, own_lse in parts:
             place = tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(own, box, strict=True))
-            own_o, own_lse = self._reference_of(inputs, own)
             o.assign(place, own_o)
             lse.assign(place, own_lse)
         return {"o": o, "lse": lse} if self.return_lse else {"o": o}
+
+    def _batched_references(self, inputs: Arrays, box: Box) -> Iterator[tuple[Box, Reference, Reference]]:
+        """In boxes of query heads that share a key head."""
+        most_batches, most_heads, most_queries = self.reference_space().least
+        heads = [run for group in _runs(box[1], self.group) for run in _runs(group, most_heads)]
+        for own in itertools.product(_runs(box[0], most_batches), heads, _runs(box[2], most_queries)):
+            yield own, *attention_reference(head_inputs(self, inputs, own), self.dtype)
+
+    def _packed_references(self, inputs: Arrays, box: Box) -> Iterator[tuple[Box, Reference, Reference]]:
+        """Each sequence is a batch of its own."""
+        rows, heads = box
+        offsets = inputs["cu_seqlens_q"].astype(np.int64)
+        for entry in np.flatnonzero(np.maximum(offsets[:-1], rows.start) < np.minimum(offsets[1:], rows.stop)):
+            first, end = offsets[entry : entry + 2].tolist()
+            own = slice(max(first, rows.start), min(end, rows.stop))
+            problem, own_inputs = unpacked(replace(self, return_lse=True), inputs, int(entry))
+            results = problem.reference(own_inputs, (slice(0, 1), heads, slice(own.start - first, own.stop - first)))
+            o, lse = (result.map(lambda array: array[0].swapaxes(0, 1)) for result in results.values())
+            yield (own, heads), o, lse
 
     def probe_offsets(self) -> dict[str, float]:
         """Among very many keys, part of Q K^T could be lost for a few, and move the result less than rounding does.
 
         A common offset in K changes no weight. But it gives each part of a score a large value that all keys share.
         """
-        return {"k": _KEY_OFFSET} if self.dtype.size == 2 and self._seq_kv > _MANY_KEYS else {}
+        return {"k": _KEY_OFFSET} if self.dtype.size == 2 and self.keys > _MANY_KEYS and not self.softcap else {}
 
     def free_axes(self) -> list[FreeAxis]:
-        """Under a causal limit equal queries have different results, but the reference still shares their work."""
+        """Under a limit equal queries have different results, but the reference still shares their work."""
         results = ("o", "lse")
-        heads = dict.fromkeys(("q", "k", "v", *results), 1) | {"mask": -3}
-        queries = dict.fromkeys(("q",) if self.causal else ("q", *results), 2) | {"mask": -2}
-        batch = dict.fromkeys(("q", "k", "v", *results), 0) | {"mask": -4, "kv_len": -1}
-        return [batch, heads, queries]
+        heads = dict.fromkeys(("q", "k", "v", *results), 1) | {"mask": -3, "bias": -3, "alibi": -1, "sinks": -1}
+        batch = dict.fromkeys(("q", "k", "v", *results), 0) | {"mask": -4, "bias": -4, "alibi": -2, "kv_len": -1}
+        has_limits = self.causal or self.window is not None
+        queries = dict.fromkeys(("q",) if has_limits else ("q", *results), 2) | {"mask": -2, "bias": -2}
+        has_free_batch = not (self.packed or self.page_size)
+        has_free_queries = not (self.packed or self.alibi or (self.bias and has_limits))
+        return [*[batch] * has_free_batch, heads, *[queries] * has_free_queries]
 
-    def flops(self) -> int:
-        """Both products, over the scores inside the causal, window and length limits."""
-
-        def before(shift: int, length: int) -> int:
-            """Over every query i, the keys below i + shift."""
-            areas = [max(end, 0) * (max(end, 0) - 1) // 2 for end in (shift + self.seq, shift)]
-            past = [max(end - length, 0) * (max(end - length, 0) - 1) // 2 for end in (shift + self.seq, shift)]
-            return areas[0] - areas[1] - past[0] + past[1]
-
-        lengths = self.kv_len or (self._seq_kv,)
-        seen = 0
-        for length in lengths:
-            end = 1 if self.causal_align == "top-left" else 1 + length - self.seq
-            hidden = before(end - self.window, length) if self.window else 0
-            seen += before(end, length) - hidden if self.causal else self.seq * length
-        return 4 * self.head_dim * self.heads * seen * self.batch // len(lengths)
-
-    def read_shares(self) -> dict[str, float]:
-        """The keys that some query sees."""
-        most = self.seq + self.window - 1 if self.window else self._seq_kv
-        if self.causal and self.causal_align == "top-left":
-            most = self.seq
-        lengths = self.kv_len or (self._seq_kv,)
-        seen = sum(min(length, most) for length in lengths)
-        return dict.fromkeys("kv", seen / max(len(lengths) * self._seq_kv, 1))
-
-    def smaller(self) -> Iterator[Self]:
-        group = self._group
-        if self.batch > 2:
-            yield replace(self, batch=2, kv_len=self.kv_len and self.kv_len[:2])
-        if self._kv_heads > 2 or group > 2:
-            yield replace(self, heads=min(self._kv_heads, 2) * min(group, 2), kv_heads=min(self._kv_heads, 2))
-        for seq, seq_kv in ((halved(self.seq), halved(self._seq_kv)), (self.seq, halved(self._seq_kv))):
-            if seq_kv < self._seq_kv:
-                lengths = self.kv_len and tuple(length * seq_kv // self._seq_kv for length in self.kv_len)
-                window = self.window and max(1, self.window * seq_kv // self._seq_kv)
-                yield replace(self, seq=seq, seq_kv=seq_kv, kv_len=lengths, window=window)
-        yield from replace(self, seq_kv=self._seq_kv)._with_each_halved("seq")
+    def _with_sequences(self, batch: int, seq: int, keys: int) -> Self:
+        return replace(super()._with_sequences(batch, seq, keys), pages=None)
 
 
 def _runs(whole: slice, length: int) -> list[slice]:

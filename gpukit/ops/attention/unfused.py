@@ -13,7 +13,8 @@ from gpukit.dtypes import F16, UNSIGNED, DType
 from gpukit.errors import TooLargeError, UnsupportedError
 from gpukit.layouts import Layout
 from gpukit.ops.attention.config import AttentionConfig, AttentionTask, UnfusedSteps
-from gpukit.ops.attention.kernels.blanking import blank
+from gpukit.ops.attention.kernels.unfused import blank_values, finish_scores
+from gpukit.ops.attention.lowering import operand_arguments, spec_of
 from gpukit.ops.contract import planner as contraction_planner
 from gpukit.ops.contract.frontend.contraction import Contraction, Epilogue, bind
 from gpukit.ops.contract.frontend.parser import parse_spec
@@ -75,26 +76,30 @@ class _Chunk:
         self.task = task
         self.corner = corner
         _, kv_heads, keys, _ = task.layouts["k"].shape
+        self._modifies = task.softcap is not None or not task.layouts.keys().isdisjoint({"bias", "alibi", "sinks"})
         own = {
             name: _BufferView(AddressOf(name), layout.split(1, kv_heads)).part(corner, shape)
             for name, layout in task.layouts.items()
-            if name in ("q", "o", "mask", "lse")
+            if name in ("q", "o", "lse") or (name == "mask" and not self._modifies)
         }
         q = own.pop("q")
         o = own.pop("o")
         k_t = _transposed_keys(task).part(corner[:2], shape[:2])
         v = _values(task).part(corner[:2], shape[:2])
-        self.scores = _BufferView.scratch("scores", task.dtype.accumulator, (*shape, keys))
-        self.weights = _BufferView.scratch("weights", task.dtype, (*shape, keys))
+        columns = keys + ("sinks" in task.layouts)  # a sink is one more score, which has no row of V
+        self.scores = _BufferView.scratch("scores", task.dtype.accumulator, (*shape, columns))
+        self.weights = _BufferView.scratch("weights", task.dtype, (*shape, columns))
+        of_keys = (0,) * 5, (*shape, keys)
         gain = _F16_GAIN if task.dtype is F16 else 1.0
 
-        views = {"a": q, "b": k_t, "y": self.scores}
-        self.q_k = _product("attention_scores", "bhgid,bhdj->bhgij", task.scale, views, task.target)
+        views = {"a": q, "b": k_t, "y": self.scores.part(*of_keys)}
+        scale = 1.0 if self._modifies else task.scale
+        self.q_k = _product("attention_scores", "bhgid,bhdj->bhgij", scale, views, task.target)
         views = {"x": self.scores, "y": self.weights, **own}
         layouts = {role: view.layout for role, view in views.items()}
         addresses = {role: view.address for role, view in views.items()}
         self.softmax = SoftmaxTask(layouts, task.target, addresses=addresses, gain=gain)
-        views = {"a": self.weights, "b": v, "y": o}
+        views = {"a": self.weights.part(*of_keys), "b": v, "y": o}
         self.p_v = _product("attention_output", "bhgij,bhjd->bhgid", 1 / gain, views, task.target)
 
     def configure(self) -> tuple[ContractConfig, SoftmaxConfig, ContractConfig]:
@@ -107,36 +112,33 @@ class _Chunk:
             self.scores.allocation()
             + self.weights.allocation()
             + contraction_planner.VARIANTS.plan(self.q_k, scores)
-            + self._hide_scores()
+            + self._finish_scores()
             + softmax_planner.VARIANTS.plan(self.softmax, softmax)
             + contraction_planner.VARIANTS.plan(self.p_v, output)
         )
 
-    def _hide_scores(self) -> Plan:
+    def _finish_scores(self) -> Plan:
         task = self.task
-        if not (task.limits.causal or task.kv_len):
+        if not (self._modifies or task.limits.causal or task.may_have_unused_keys):
             return Plan()
-        built = blank(task.target, "blank_scores", self.scores.layout.dtype, task.limits, task.kv_len, per_query=True)
-        return _blanking(built, task, self.scores, self.corner, width=1)
+        built = finish_scores(spec_of(task, AttentionConfig("unfused")), self._modifies)
+        batch, kv_head, within_group, query = self.corner
+        corner = {"first_batch": batch, "first_head": kv_head * task.group + within_group, "first_query": query}
+        return _by_rows(built, task, self.scores, 4, corner | Divisor.arguments("queries", self.scores.layout.shape[3]))
 
 
-def _blanking(built: Built, task: AttentionTask, view: _BufferView, corner: Sequence[int], width: int) -> Plan:
-    """A launch of a `blank` kernel. The axes of `corner` number its rows: the batch first, and any query last."""
+def _by_rows(built: Built, task: AttentionTask, view: _BufferView, axes: int, arguments: dict[str, int]) -> Plan:
+    """A launch with a block for each position along the view's first axes, of which the first is the batch."""
     layout = view.layout
     if layout.count == 0:
         return Plan()
-    rows = layout.shape[: len(corner)]
-    arguments: dict[str, Argument] = {
+    rows = layout.shape[:axes]
+    own: dict[str, Argument] = {
         "x": view.address,
-        "x_row_stride": layout.strides[len(corner) - 1],
-        "width": width,
-        "first_batch": corner[0],
-        "first_query": corner[-1],
-        **task.band_arguments(),
+        "x_row_stride": layout.strides[axes - 1],
         **Divisor.arguments("rows_per_batch", math.prod(rows[1:])),
-        **Divisor.arguments("queries", rows[-1]),
     }
-    return Plan((built.launch(math.prod(rows), arguments),))
+    return Plan((built.launch(math.prod(rows), operand_arguments(task) | own | arguments),))
 
 
 def _chunks(task: AttentionTask, most_scores: int) -> Iterator[_Chunk]:
@@ -181,8 +183,8 @@ def _values(task: AttentionTask) -> _BufferView:
 def _copy_values(task: AttentionTask) -> Plan:
     kept = _values(task)
     copy = copy_planner.plan_copy("copy_v", task.layouts["v"], kept.layout, task.target, buffers=("v", "v_kept"))
-    built = blank(task.target, "blank_v_kept", UNSIGNED[task.dtype.size], task.limits, task.kv_len, per_query=False)
-    return kept.allocation() + copy + _blanking(built, task, kept, (0, 0), width=kept.layout.shape[-1])
+    built = blank_values(task.target, UNSIGNED[task.dtype.size], task.limits, task.sequences)
+    return kept.allocation() + copy + _by_rows(built, task, kept, 2, {"first_batch": 0, "width": task.v_dim})
 
 
 def step_tasks(
@@ -191,6 +193,10 @@ def step_tasks(
     """What each step is asked to do for the first chunk."""
     first = next(_chunks(task, chunk_scores))
     return _transposition(task), first.q_k, first.softmax, first.p_v
+
+
+def unfused_obstacle(task: AttentionTask) -> str | None:
+    return "sequences that are neither packed nor paged" if task.is_packed or task.is_paged else None
 
 
 def configure_unfused(task: AttentionTask, chunk_scores: int = CHUNK_SCORES) -> AttentionConfig:

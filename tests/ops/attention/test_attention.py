@@ -10,7 +10,7 @@ from gpukit.ops.attention.kernels.spec import Tiles
 from gpukit.ops.attention.problem import Attention
 from gpukit.runtime.jobs import Job
 from tests.ops.cases import ONLY_TARGET
-from tests.ops.running import backend, check, job_for, normal, run
+from tests.ops.running import backend, check, in_pages, job_for, normal, run
 
 INF, NAN = np.inf, np.nan
 
@@ -20,27 +20,23 @@ def attend(request):
     """Attention by each variant. Operands of two axes get a batch and a head; the outputs then lose them."""
 
     def attend(q, k, v, mask=None, dtype="f16", **options):
-        variant, dim = request.param, np.shape(q)[-1]
-        padding = [(0, 0)] * (np.ndim(q) - 1) + [(0, -dim % 64 if variant == "wgmma" else 0)]
-        typed = [np.pad(np.asarray(a, float), padding).astype(dtype_named(dtype).numpy) for a in (q, k, v)]
+        variant = request.param
+        typed = [np.asarray(a, float).astype(dtype_named(dtype).numpy) for a in (q, k, v)]
         arrays = {name: a if a.ndim == 4 else a[None, None] for name, a in zip("qkv", typed, strict=True)}
         arrays |= {} if mask is None else {"mask": np.asarray(mask)}
-        options = {"scale": dim**-0.5, "return_lse": True, **options}
+        arrays, options = in_pages(arrays, options) if variant == "simt" else (arrays, options)
+        options = {"return_lse": True, **options}
         outputs = check(job_for("attention", arrays, None, variant, ONLY_TARGET.get(variant), **options), arrays)
         o, lse = (outputs.operands.outputs[name][(0, 0) if np.ndim(q) == 2 else ()] for name in ("o", "lse"))
-        return o[..., :dim].astype(np.float64), lse.astype(np.float64)
+        return o.astype(np.float64), lse.astype(np.float64)
 
     return attend
-
-
-with_a_mask = pytest.mark.parametrize("attend", [name for name in Attention.variants if name != "wgmma"], indirect=True)
 
 
 def rows(*values, dim=8):
     return np.repeat(np.array(values, float)[:, None], dim, axis=1)
 
 
-@with_a_mask
 def test_a_row_with_nothing_left_gives_zeros(attend):
     o, lse = attend(rows(0, 0), rows(0, 0), rows(1, 3), [[True, True], [False, False]])
     assert_array_equal(o, rows(2, 0))
@@ -48,7 +44,6 @@ def test_a_row_with_nothing_left_gives_zeros(attend):
 
 
 @pytest.mark.parametrize("hidden", [NAN, INF])
-@with_a_mask
 def test_a_mask_selects_and_does_not_add(attend, hidden):
     assert_array_equal(attend(rows(1), rows(0, hidden), rows(5, 7), [1, 0])[0], rows(5))
 
@@ -176,7 +171,9 @@ def test_empty_arrays(attend, q, k):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@with_a_mask
+@pytest.mark.parametrize(
+    "attend", [name for name in Attention.variants if name not in ("wgmma", "simt")], indirect=True
+)
 def test_no_keys(attend, causal):
     o, lse = attend(rows(1, 2), rows(), rows(), np.ones((2, 0), bool), causal=causal)
     assert (o.any(), lse.tolist()) == (False, [-INF, -INF])
@@ -206,10 +203,7 @@ def test_flops_count_the_visible_scores(options):
         (UnsupportedError, "needs f16 or bf16", {}, {"dtype": "f64", "variant": "fused"}),
         (UnsupportedError, "needs sm_80 or later", {}, {"variant": "decode", "arch": "sm_75"}),
         (UnsupportedError, "needs sm_90", {}, {"variant": "wgmma", "arch": "sm_100"}),
-        (UnsupportedError, "needs no mask", {}, {"variant": "wgmma", "arch": "sm_90", "mask": "random"}),
-        (UnsupportedError, "64, 128 or 256", {}, {"variant": "wgmma", "arch": "sm_90", "head_dim": 96}),
         (InputError, "does not divide heads", {}, {"heads": 4, "kv_heads": 3}),
-        (InputError, "window needs causal", {}, {"window": 4}),
         (InputError, "window must be at least 1", {}, {"window": 0, "causal": True}),
         (InputError, "causal_align needs causal", {}, {"causal_align": "top-left"}),
         (InputError, "kv_len holds 257", {}, {"kv_len": (257,)}),

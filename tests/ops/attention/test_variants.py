@@ -39,8 +39,10 @@ def attention(arrays=None, outputs=None, arch="sm_90", **options):
         ("decode", {"seq": 1, "seq_kv": 8192}),
         ("decode", {"seq": 1, "seq_kv": 8192, "arch": "sm_80"}),
         ("fused", {"seq": 1, "seq_kv": 8192, "arch": "sm_75"}),
-        ("fused", {"mask": "random"}),
-        ("fused", {"head_dim": 96}),
+        ("wgmma", {"mask": "random"}),
+        ("wgmma", {"head_dim": 96}),
+        ("wgmma", {"head_dim": 192, "v_head_dim": 128, "softcap": 30.0, "bias": True, "page_size": 16}),
+        ("simt", {"dtype": "f32", "page_size": 16}),
         ("fused", {"arch": "sm_100"}),
         ("unfused", {"dtype": "f32"}),
         ("unfused", {"head_dim": 12}),
@@ -101,7 +103,7 @@ def test_wgmma_skips_the_spare_tiles_of_a_last_section():
 
 
 LAYOUTS = {
-    "batch-seq-heads-dim": (lambda a: a.swapaxes(1, 2).copy().swapaxes(1, 2), set(), {"q_staged"}),
+    "batch-seq-heads-dim": (lambda a: a.swapaxes(1, 2).copy().swapaxes(1, 2), set(), set()),
     "every-other-row": (lambda a: a.repeat(2, axis=2)[:, :, ::2], set(), set()),
     "reversed": (lambda a: a[::-1, ::-1, ::-1], {f"{name}_staged" for name in "qkvo"}, set()),
     "misaligned": (lambda a: np.pad(a, [(0, 0)] * 3 + [(1, 0)])[..., 1:], *[{f"{name}_staged" for name in "qkvo"}] * 2),
@@ -128,10 +130,9 @@ def test_broadcast_operands(variant):
 
 @pytest.mark.parametrize(("limits", "splits"), [*zip(CAUSAL_LIMITS, (20, 3, 3, 1), strict=True)])
 def test_decoding_in_any_number_of_parts(limits, splits):
-    """Twenty are more than there are steps, and more than the lanes that merge them. The rows fill two tiles."""
+    """Twenty are more than there are steps, and more than the merge loads at once. The rows fill two tiles."""
     sizes = {"batch": 2, "heads": 6, "kv_heads": 1, "seq": 11, "seq_kv": 300, "head_dim": 24}
-    job = attention(**sizes | CAUSAL_LIMITS[limits], return_lse=True)
-    assert job.config.variant == "decode"
+    job = attention(**sizes | CAUSAL_LIMITS[limits], return_lse=True, variant="decode")
     check(configured(job, splits=splits))
 
 

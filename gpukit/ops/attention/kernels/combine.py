@@ -1,62 +1,81 @@
-"""The second kernel of Flash-Decoding. It adds the splits' outputs, each by its share of the sum of exponentials."""
+"""Merges the parts of each tile whose keys were split. A part counts by its share of the sum of exponentials."""
 
+import math
 from functools import cache
 
-from gpukit.dtypes import F32, I32, I64, U32, DType
-from gpukit.ops.attention.kernels.parameters import head_rows, size
+from gpukit.dtypes import F32, I32, U32
+from gpukit.ops.attention.kernels.parameters import size
+from gpukit.ops.attention.kernels.query_tile import QueryTile
+from gpukit.ops.attention.kernels.results import PART_SUMS_DOC, PARTS_DOC, finish_row, part_row
+from gpukit.ops.attention.kernels.spec import AttentionSpec, Split
+from gpukit.ops.attention.kernels.work import SPLIT_TILES
 from gpukit.ptx.builder import Built, Kernel
-from gpukit.ptx.values import assign, fma, minimum
-from gpukit.ptx.vectors import Vector
-from gpukit.targets import Target
-from gpukit.tiles.exponential import log_of_sum
+from gpukit.ptx.values import Value, assign, fma, select
+from gpukit.sizes import ceil_div
 from gpukit.tiles.indexing import Divisor
-from gpukit.tiles.reduce import Team
-from gpukit.tiles.softmax import RunningSum, normaliser, rescale
+from gpukit.tiles.online_softmax import RowSum
+from gpukit.tiles.softmax import RunningSum, normaliser, rescale, write_scaled
 
 THREADS = 128
-TEAM = 16  # lanes that share the splits
-TEAMS = THREADS // TEAM
-COLUMNS = 8  # of one row, for each team
+COLUMNS = 4  # of one row, for each thread
+_PARTS_AT_ONCE = 8  # whose loads are in flight together
+
+
+def tile_blocks(spec: AttentionSpec, slot_rows: int) -> int:
+    """How many blocks merge one tile."""
+    return ceil_div(slot_rows * (spec.v_dim // COLUMNS), THREADS)
 
 
 @cache
-def combine(target: Target, dtype: DType, dim: int, lse: bool) -> Built:
-    teams_per_row = dim // COLUMNS
-    doc = "Weighs each part by its sum of exponentials."
-    k = Kernel("attention_merge", target, THREADS, doc, f"ceil(all_rows * {teams_per_row} / {TEAMS})")
-    team = Team(k, TEAM)
-    splits = size(k, "splits")
-    teams = size(k, "all_rows") * teams_per_row
-    number = k.block * TEAMS + team.number
-    clamped = minimum(number, teams - 1).to(U32)  # a spare team repeats the last one's work, and stores nothing
-    row = (clamped // teams_per_row).to(I32)
-    column = (clamped % teams_per_row).to(I32) * COLUMNS
-    first = row.to(I64) * splits.to(I64)
-    parts = k.input("parts", F32, "[row, split, dim]", 4) + (first * dim) + column
-    part_sums = k.input("part_sums", F32, "[row, split, 2]", 2) + first * 2
+def combine(spec: AttentionSpec) -> Built:
+    """`spec` is that of the kernel that made the parts."""
+    k = Kernel("attention_merge", spec.target, THREADS, "Weighs each part by its sum of exponentials.", registers=80)
+    threads_per_row = spec.v_dim // COLUMNS
+    split_tile, block = Divisor(k, "tile_blocks", f"ceil(slot_rows * {threads_per_row} / {THREADS})").divide(k.block)
+    number, first_slot, parts = _parts_of(k, spec, split_tile)
+    place = (block * THREADS + k.thread).to(U32)
+    row_in_tile = (place // threads_per_row).to(I32)
+    column = (place % threads_per_row).to(I32) * COLUMNS
+    k.exit((parts == 0) | (row_in_tile >= size(k, "slot_rows")))
+    tile = QueryTile(k, spec, number, k.warp)
+    row = tile.first_row + row_in_tile
+    k.exit(row >= tile.rows)
 
-    k.phase("The whole row's maximum and sum")
+    k.phase("Add the parts, as an online softmax adds keys")
     running = RunningSum(k, F32)
-    with k.loop(team.member, splits, TEAM) as split:
-        part_max, part_sum = (part_sums + split * 2).load_vector(2).to(F32)
-        running.add([part_max], [part_sum])
-    row_max, row_sum = running.merged(team)
+    out = [k.var(0, F32) for _ in range(COLUMNS)]
+    with k.loop(0, parts, _PARTS_AT_ONCE, at_least_once=True) as first:
+        loaded = [
+            _load_part(k, spec, first_slot + first + at, row_in_tile, column, first + at < parts)
+            for at in range(_PARTS_AT_ONCE)
+        ]
+        maxima, sums, values = zip(*loaded, strict=True)
+        earlier_max = running.max.snapshot()
+        running.add(maxima, sums)
+        assign(out, [rescale(so_far, earlier_max, running.max.snapshot()) for so_far in out])
+        for part_max, part_sum, own in zip(maxima, sums, values, strict=True):
+            share = rescale(part_sum, part_max, running.max.snapshot())
+            assign(out, [fma(value, share, so_far) for value, so_far in zip(own, out, strict=True)])
 
-    k.phase("Add the parts")
-    sums = [k.var(0, F32) for _ in range(COLUMNS)]
-    with k.loop(team.member, splits, TEAM) as split:
-        values = [value for at in range(0, COLUMNS, 4) for value in (parts + split * dim + at).load_vector(4).to(F32)]
-        part_max, part_sum = (part_sums + split * 2).load_vector(2).to(F32)
-        share = rescale(part_sum, part_max, row_max) * normaliser(row_sum)
-        assign(sums, [fma(value, share, so_far) for value, so_far in zip(values, sums, strict=True)])
-    result = Vector.pack([team.sum([so_far]) for so_far in sums], dtype)
-
-    with k.when((number < teams) & (team.member == 0)):
-        flat_head, position = Divisor(k, "queries", "seq").divide(row)
-        batch, head = Divisor(k, "query_heads", "of o").divide(flat_head)
-        o = head_rows(k, "o", k.output("o", dtype, vector=COLUMNS), batch, head)
-        (o.from_row(position).start + column).store(result)
-        if lse:
-            log_sums = head_rows(k, "lse", k.output("lse", F32), batch, head)
-            log_sums.from_row(position).start.store(row_max + log_of_sum(row_sum), column == 0)
+    total = finish_row(tile, row, RowSum(normaliser(running.sum), running.max, running.sum), stores=column == 0)
+    o = tile.row_of("o", k.output("o", spec.dtype, "shaped as q", COLUMNS), row)
+    write_scaled(o + column, out, total.normaliser)
     return k.finish()
+
+
+def _parts_of(k: Kernel, spec: AttentionSpec, split_tile: Value) -> tuple[Value, Value, Value]:
+    """The tile's number, its first slot, and how many parts it has. Stream-K splits at most one for each block."""
+    if spec.split is Split.EVEN:
+        return split_tile, split_tile * size(k, "splits"), size(k, "splits")
+    number, parts = (k.input(SPLIT_TILES, I32, "[block, 2]", 2) + split_tile * 2).load_vector(2).to(I32)
+    return number, split_tile + number, parts
+
+
+def _load_part(
+    k: Kernel, spec: AttentionSpec, slot: Value, row_in_tile: Value, column: Value, exists: Value
+) -> tuple[Value, Value, list[Value]]:
+    """A row's maximum and sum, and this thread's columns of its output."""
+    place = part_row(k, slot, row_in_tile)
+    part_max, part_sum = (k.input("part_sums", F32, PART_SUMS_DOC, 2) + place * 2).load_vector(2, exists).to(F32)
+    values = (k.input("parts", F32, PARTS_DOC, COLUMNS) + place * spec.v_dim + column).load_vector(COLUMNS, exists)
+    return select(exists, part_max, -math.inf), part_sum, values.to(F32)
