@@ -90,7 +90,6 @@ def simulate(
 
     device.update_defined_bytes()
     sanitizer = make_sanitizer(program, geometry, spaces, arguments, log, check_memory=options.sanitize)
-    device.last_shadows = sanitizer.global_shadows
     counters = Counters() if options.count else None
     observers = [counters] if counters else []
     observer = combine([*observers, *extra_observers, *sanitizer.observers])
@@ -109,6 +108,7 @@ def simulate(
                 on_blocks(batch.blocks)
     except Fault:
         finished = False
+    device.last_shadows = [shadow for shadow in sanitizer.shadows.values() if not shadow.is_shared]
     return Simulation(entry, program, log.findings, finished, thread_instructions, counters)
 
 

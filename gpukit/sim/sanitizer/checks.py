@@ -13,9 +13,8 @@ from gpukit.sim.sanitizer.barriers import BarrierCheck
 from gpukit.sim.sanitizer.clocks import VectorClocks
 from gpukit.sim.sanitizer.clusters import ClusterCheck
 from gpukit.sim.sanitizer.mbarriers import MbarrierCheck, MbarrierInitCheck
-from gpukit.sim.sanitizer.memory_check import MemoryCheck, make_shadows
+from gpukit.sim.sanitizer.memory_check import MemoryCheck, Shadows
 from gpukit.sim.sanitizer.ordering import Ordering
-from gpukit.sim.sanitizer.shadow import Shadow
 from gpukit.sim.sanitizer.static_analysis import analyse
 from gpukit.sim.sanitizer.wgmma_registers import WgmmaRegisterCheck
 
@@ -23,7 +22,7 @@ from gpukit.sim.sanitizer.wgmma_registers import WgmmaRegisterCheck
 @dataclass(frozen=True)
 class Sanitizer:
     observers: list[Observer]
-    global_shadows: list[Shadow]  # they know which bytes the launch has written
+    shadows: Shadows  # they know which bytes the launch has written
 
 
 def make_sanitizer(
@@ -38,7 +37,7 @@ def make_sanitizer(
     facts = analyse(program)
     clocks = VectorClocks(geometry, tracks_proxy_fences=facts.uses_async_proxy)
     operations = AsyncOperations(program, clocks, log)
-    shadows = make_shadows(program, spaces, arguments, clocks, log) if check_memory else {}
+    shadows = Shadows(program, spaces["global"], arguments, clocks, log)
 
     # The order matters where several take one event. The clocks start a batch before the others use them.
     # A copy is entered in `operations`, then its accesses are stamped, and then its mbarrier notes the clock.
@@ -49,4 +48,4 @@ def make_sanitizer(
     observers.append(MbarrierCheck(clocks, operations, log))
     if facts.has_wgmma:
         observers.append(WgmmaRegisterCheck(facts.fragment_uses, log))
-    return Sanitizer(observers, [shadow for shadow in shadows.values() if not shadow.is_shared])
+    return Sanitizer(observers, shadows)

@@ -1,6 +1,6 @@
 """Finds races and reads of unwritten memory, by passing each access to the shadows of its region."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from gpukit.sim.engine.events import Observer
 from gpukit.sim.engine.finding_log import FindingLog
 from gpukit.sim.engine.program import Program
 from gpukit.sim.engine.records import MbarrierCopies, MbarrierState, SharedChunks, WgmmaOperand, WgmmaOperation
-from gpukit.sim.engine.regions import WINDOW_BYTES, Access, AddressSpace, Region
+from gpukit.sim.engine.regions import MODULE_GLOBALS, WINDOW_BYTES, Access, AddressSpace, Region
 from gpukit.sim.engine.threads import WARPGROUP_WARPS
 from gpukit.sim.sanitizer.async_operations import AsyncOperations
 from gpukit.sim.sanitizer.async_shadow import BULK_READER, AsyncShadow
@@ -21,45 +21,48 @@ from gpukit.targets import WARP
 _PER_WARP_BYTES = 2**18  # the largest buffer whose readers are remembered for each warp apart
 
 
-def make_shadows(
-    program: Program,
-    spaces: Mapping[str, AddressSpace],
-    arguments: Sequence[bytes],
-    clocks: VectorClocks,
-    log: FindingLog,
-) -> dict[Region, Shadow]:
-    """A shadow for each writable region of global and shared memory."""
-    facts = analyse(program)
-    inputs = _input_buffers(program, spaces["global"], arguments)
-    shadows = {}
-    for region in (*spaces["global"].regions, *spaces["shared"].regions):
-        if region.writable:
-            # If only part of a block synchronises, a writer may be ordered after some of the readers and not others.
-            per_warp = facts.syncs_part_of_block and (region.space == "shared" or region.size <= _PER_WARP_BYTES)
-            readers_per_cell = clocks.geometry.warps if per_warp else 1
-            narrowest_store = facts.narrowest_store[region.space]
-            shadows[region] = Shadow(region, clocks, log, narrowest_store, readers_per_cell, region in inputs)
-    return shadows
+class Shadows(dict[Region, Shadow]):
+    """The shadow of each region, made at its first use: a launch touches few of a program's allocations."""
+
+    def __init__(
+        self, program: Program, buffers: AddressSpace, arguments: Sequence[bytes], clocks: VectorClocks, log: FindingLog
+    ) -> None:
+        self.facts = analyse(program)
+        self.written = _written_buffers(program, buffers, arguments)
+        self.clocks = clocks
+        self.log = log
+
+    def __missing__(self, region: Region) -> Shadow:
+        is_shared = region.space == "shared"
+        # If only part of a block synchronises, a writer may be ordered after some of the readers and not others.
+        per_warp = self.facts.syncs_part_of_block and (is_shared or region.size <= _PER_WARP_BYTES)
+        readers_per_cell = self.clocks.geometry.warps if per_warp else 1
+        narrowest_store = self.facts.narrowest_store[region.space]
+        is_module_variable = region.base >= MODULE_GLOBALS  # a kernel can write one without being passed it
+        is_input = not (is_shared or is_module_variable or self.written is None or region in self.written)
+        self[region] = Shadow(region, self.clocks, self.log, narrowest_store, readers_per_cell, is_input)
+        return self[region]
+
+    def of(self, region: Region) -> Shadow | None:
+        """Only writable global and shared memory has a shadow."""
+        return self[region] if region.writable and region.space in ("global", "shared") else None
 
 
-def _input_buffers(program: Program, space: AddressSpace, arguments: Sequence[bytes]) -> set[Region]:
-    """The buffers that no store of this launch can reach."""
+def _written_buffers(program: Program, buffers: AddressSpace, arguments: Sequence[bytes]) -> set[Region | None] | None:
+    """The buffers that a store of this launch can reach, or None if it may reach any."""
     written_parameters = analyse(program).written_parameters
     if written_parameters is None:
-        return set()
+        return None
     written = set()
     for parameter, data in zip(program.parameters, arguments, strict=True):
         if parameter in written_parameters:
             words = (int.from_bytes(data[at : at + 8], "little") for at in range(0, len(data) - 7, 8))
-            written |= {space.nearest(word) for word in words if word >= WINDOW_BYTES}  # a smaller one is no pointer
-    module_variables = {variable.address for variable in program.variables if variable.space == "global"}
-    return {region for region in space.regions if region not in written and region.base not in module_variables}
+            written |= {buffers.nearest(word) for word in words if word >= WINDOW_BYTES}  # a smaller one is no pointer
+    return written
 
 
 class MemoryCheck(Observer):
-    def __init__(
-        self, program: Program, shadows: Mapping[Region, Shadow], clocks: VectorClocks, operations: AsyncOperations
-    ) -> None:
+    def __init__(self, program: Program, shadows: Shadows, clocks: VectorClocks, operations: AsyncOperations) -> None:
         self.shadows = shadows
         self.clocks = clocks
         self.operations = operations
@@ -100,13 +103,13 @@ class MemoryCheck(Observer):
                 self.clocks.strong_read(access.threads)
 
     def _read_or_atomic(self, access: Access, action: str) -> None:
-        if shadow := self.shadows.get(access.region):
+        if shadow := self.shadows.of(access.region):
             shadow.read_or_atomic(access, self.clocks.stamps(access.pc, access.threads, access.strong), action)
             if self.uses_async_proxy and shadow.is_shared:
                 self._async_shadow(access.region).ordinary(access, action)
 
     def _write(self, access: Access, values: Array, in_flight: bool = False) -> None:
-        if shadow := self.shadows.get(access.region):
+        if shadow := self.shadows.of(access.region):
             shadow.write(access, self.clocks.stamps(access.pc, access.threads, access.strong), values, in_flight)
             if self.uses_async_proxy and shadow.is_shared:
                 self._async_shadow(access.region).ordinary(access, "write", in_flight)
