@@ -6,6 +6,8 @@ from typing import Literal
 from gpukit.plan import Dim3
 
 Kind = Literal["out-of-bounds", "misaligned", "uninitialized", "race", "deadlock", "trap", "mismatch"]
+# A warning breaks a rule of PTX in a way that is known to work on today's GPUs.
+Severity = Literal["error", "warning"]
 
 
 @dataclass(frozen=True)
@@ -31,3 +33,5 @@ class Finding:
     offset: int | None = None  # in bytes
     sites: tuple[Site, ...] = ()  # the first occurrence; a race has the earlier access first
     count: int = 1  # occurrences folded into this one
+    severity: Severity = "error"
+    fatal: bool = False  # it stopped the launch

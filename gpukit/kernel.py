@@ -62,6 +62,7 @@ class Finding:
     kind: str  # race, uninitialized, out-of-bounds, misaligned, deadlock or trap
     message: str
     lines: tuple[str, ...]  # file:line of each access involved
+    severity: str = "error"  # or "warning", for what breaks a rule but is known to work on today's GPUs
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,9 @@ class Kernel:
     def sanitize(self, blocks: int, /, **arguments: Any) -> list[Finding]:
         """Run on the simulator, with host arrays. A sound kernel gives an empty list."""
         return [
-            Finding(found.kind, found.message, tuple(site.source for site in found.sites if site.source))
+            Finding(
+                found.kind, found.message, tuple(site.source for site in found.sites if site.source), found.severity
+            )
             for found in Simulator().run(*self._on_host(blocks, arguments)).findings
         ]
 

@@ -153,7 +153,8 @@ def _finish(columns: Sequence[Column], main: Column, list_key: str | None, as_js
         print_json(column_fields(main) | every)
     else:
         print_columns(columns)
-    if any(column.inspection and column.inspection.findings for column in columns):
+    findings = [finding for column in columns if column.inspection for finding in column.inspection.findings]
+    if any(finding.severity == "error" for finding in findings):
         raise SystemExit(1)
 
 

@@ -45,7 +45,9 @@ def print_findings(findings: Iterable[Finding], indent: int = 0) -> None:
     for finding in findings:
         folded = finding.count > 1 and finding.kind != "mismatch"
         heading = Text.assemble(
-            (finding.kind, "bold red"),
+            (f"warning: {finding.kind}", "bold yellow")
+            if finding.severity == "warning"
+            else (finding.kind, "bold red"),
             f" in kernel {plain_name(finding.kernel)}" if finding.kernel else "",
             f" at {plain_name(finding.buffer)}" if finding.buffer else "",
             f", byte {finding.offset}" if finding.buffer and finding.offset is not None else "",

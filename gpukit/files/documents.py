@@ -94,10 +94,11 @@ class Node:
         return dict(self.content)
 
 
-def read_document(path: Path) -> Node:
+def read_document(path: Path, may_be_empty: bool = False) -> Node:
+    """A file with nothing in it is refused, or if it `may_be_empty`, gives a null node."""
     text = read_text(path, MAX_DOCUMENT_BYTES)
     events = _refusing_thousands(path, text, _events(path, text))
-    return _Composer(path, events).document()
+    return _Composer(path, events).document(may_be_empty)
 
 
 def _refusing_thousands(path: Path, text: str, events: Iterator[yaml.Event]) -> Iterator[yaml.Event]:
@@ -152,9 +153,11 @@ class _Composer:
         self.anchors: dict[str | None, tuple[Node, int]] = {}  # each with the number of values in it
         self.values = 0
 
-    def document(self) -> Node:
+    def document(self, may_be_empty: bool) -> Node:
         roots = [self.node(next(self.events), 1) for event in self.events if isinstance(event, yaml.DocumentStartEvent)]
         roots = [root for root in roots if not root.is_null]
+        if not roots and may_be_empty:
+            return Node(self.path, 1, "", is_null=True)
         if not roots:
             raise _error(self.path, 1, "the file is empty")
         if len(roots) > 1:

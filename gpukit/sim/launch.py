@@ -33,7 +33,7 @@ _BATCH_BYTES = 2**25  # of shared and local memory
 class Options:
     sanitize: bool = True  # check each access for races and unwritten memory; the other checks are always on
     count: bool = False
-    order: Order = "lockstep"  # only tests choose another
+    order: Order = "lockstep"
     max_steps: int = DEFAULT_MAX_STEPS  # instructions that one batch may issue
     batch_threads: int = 16384  # fewer pay too much to Python, and more fall out of the cache
     bit_exact: bool = False  # mma and wgmma round as the tensor cores of the PTX's target do, which is slow

@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from gpukit.cli.check import check
+from tests.sim.kit import kernel, output
 
 ROOT = Path(__file__).parents[2]
 CASES = ROOT / "tests" / "corpus" / "cases"
@@ -53,6 +54,7 @@ def test_a_clean_run_says_what_it_compared():
         "ok": True,
         "backend": "sim",
         "findings": [],
+        "suppressed": 0,
         "files": [{"file": "axpy/launch.yaml", "ok": True, "compared": ["ys"], "error": None}],
     }
 
@@ -185,3 +187,30 @@ def test_another_kind_of_file_is_named(name, text, cause):
     Path(name).write_text(text)
     result = run(name)
     assert result.exit_code == 2 and cause in result.stderr
+
+
+def test_suppressed_findings_are_counted_and_a_fatal_one_stays():
+    Path("known.yaml").write_text("- kind: race\n- kind: out-of-bounds\n- kind: mismatch\n")
+    result = run("racy", "--suppress", "known.yaml")
+    assert (result.exit_code, result.stdout.split("\n")[0]) == (0, "racy/launch.yaml: ok, 1 suppressed")
+    report = json.loads(run("racy", "overrun", "--suppress", "known.yaml", "--json").stdout)
+    assert (report["ok"], report["suppressed"]) == (False, 1)
+    assert [(f["kind"], f["severity"], f["fatal"]) for f in report["findings"]] == [("out-of-bounds", "error", True)]
+
+
+def test_the_warp_order_and_the_batch_size_decide_who_writes_last():
+    """Each warp takes a ticket, and the one with the last ticket saves its own number."""
+    body = """atom.global.add.u32 r0, [count], 1; setp.eq.u32 p0, r0, 127; shr.u32 r1, gid, 5;
+        @p0 st.global.u32 [last], r1;"""
+    Path("probe.ptx").write_text(kernel(body, {"count": output(1), "last": output(1)}).ptx)
+    Path("launch.yaml").write_text(
+        "{ptx: probe.ptx, grid: 2, block: 64, args: [count, last], buffers: {"
+        "count: {shape: [1], dtype: u32, fill: 0}, last: {shape: [1], dtype: u32, expect: last.npy}}}"
+    )
+    for flags, last in {"": 3, "--warp-order last-warp": 2}.items():
+        np.save("last.npy", np.array([last], "u4"))
+        assert run(".", *flags.split()).exit_code == 0
+    edit("probe.ptx", "r0, 127", "r0, 63")
+    for flags, last in {"--warp-order first-warp": 2, "--warp-order first-warp --batch-threads 1": 1}.items():
+        np.save("last.npy", np.array([last], "u4"))
+        assert run(".", *flags.split()).exit_code == 0

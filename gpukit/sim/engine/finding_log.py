@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 from gpukit.dtypes import Array
-from gpukit.findings import Finding, Kind, Site
+from gpukit.findings import Finding, Kind, Severity, Site
 from gpukit.plan import Entry
 from gpukit.ptx.printer import print_instruction
 from gpukit.sim.engine.program import Program
@@ -49,15 +49,17 @@ class FindingLog:
         buffer: str | None = None,
         offset: int | None = None,
         cause: int | None = None,
+        severity: Severity = "error",
+        fatal: bool = False,
     ) -> None:
         """Findings fold if they have the same sites, or the same `cause`: the one pc that is to blame."""
         sites = [(witness.action, witness.pc) for witness in witnesses] if cause is None else [("", cause)]
-        key = kind, buffer, frozenset((action, self._line(pc)) for action, pc in sites)
+        key = kind, severity, fatal, buffer, frozenset((action, self._line(pc)) for action, pc in sites)
         if key in self._findings:
             self._findings[key].count += count
         else:
             shown = tuple(map(self._site, witnesses))
-            self._findings[key] = Finding(kind, message, self.entry.name, buffer, offset, shown, count)
+            self._findings[key] = Finding(kind, message, self.entry.name, buffer, offset, shown, count, severity, fatal)
 
     def fault(
         self,
@@ -70,7 +72,7 @@ class FindingLog:
         offset: int | None = None,
     ) -> NoReturn:
         """Add a finding that shows the first of `threads`, and stop the launch."""
-        self.add(kind, message, [self.witness(action, threads[0], pc)], len(threads), buffer, offset)
+        self.add(kind, message, [self.witness(action, threads[0], pc)], len(threads), buffer, offset, fatal=True)
         raise Fault
 
     def _line(self, pc: int) -> str | int:

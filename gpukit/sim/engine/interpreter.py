@@ -197,5 +197,6 @@ class _Interpreter:
         else:
             what = "a barrier that never completes"
         reasons = [reason for explain in scheduler.explanations for reason in explain()]
-        log.add("deadlock", "; ".join([f"threads wait for ever at {what}", *reasons]), witnesses, scheduler.live_count)
+        message = "; ".join([f"threads wait for ever at {what}", *reasons])
+        log.add("deadlock", message, witnesses, scheduler.live_count, fatal=True)
         raise Fault
