@@ -209,15 +209,17 @@ def preferred_variants(task: SoftmaxTask) -> list[str]:
     row = _ShareChooser(task)
     has_cluster = task.target.sm in _FAST_CLUSTERS and row.team > _CLUSTER_FROM
     blocks = _LARGEST_CLUSTER if has_cluster else 1
-    # A split moves half as many bytes again, so it gains nothing once a third of the SMs have work.
     sms = task.target.gpu.sms
     block_bytes = row.vectors * row.vector_bytes // blocks
-    if block_bytes * (sms - 3 * row.rows * blocks) > _SPLIT_FROM_BYTES * sms:
+    unsplit = "cluster" if has_cluster else "on-chip" if row.on_chip() else "online"
+    passes = 2 if unsplit == "online" else 1
+    # A split moves half as many bytes again, so it gains nothing once a third of the SMs have work.
+    if passes * block_bytes * (sms - 3 * row.rows * blocks) > _SPLIT_FROM_BYTES * sms:
         return ["split"]
     # Registers would be held for the hidden columns too, which a loop skips.
     if task.causal and row.team >= _CLUSTER_FROM and row.stashes_per_sm > 2 and row.rows >= 2 * sms:
         return ["online"]
-    return ["cluster" if has_cluster else "on-chip" if row.on_chip() else "online"]
+    return [unsplit]
 
 
 def cluster_obstacle(task: SoftmaxTask) -> str | None:

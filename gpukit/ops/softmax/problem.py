@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpukit.dtypes import F32, FLOATS, Array, DType
+from gpukit.dtypes import F32, F64, FLOATS, Array, DType
 from gpukit.errors import InputError, UnsupportedError
 from gpukit.layouts import Layout, Layouts
 from gpukit.ops.knobs import Knobs
@@ -24,6 +24,7 @@ from gpukit.plan import Plan
 from gpukit.targets import BANK_BYTES, Target
 
 _SCORES_AT_ONCE = 2**20
+_WIDE_ROW_BYTES = 32 * 1024  # one block takes about as long over these as a launch does
 
 
 @dataclass(frozen=True)
@@ -105,11 +106,14 @@ class Softmax(Problem[SoftmaxConfig]):
         held = (share.stashed or share.vectors) * share.team * share.width + share.most_in_ends
         widest = min(self._queries, self.cols) if self.causal_align == "top-left" else self.cols
         is_narrow = share.width == 1 and not share.flat and self.dtype.size < BANK_BYTES
+        is_wide = self.cols * self.dtype.size >= _WIDE_ROW_BYTES * share.blocks
         reasons = {
             "each row is read three times, by one thread": config.variant == "naive",
             SINGLE_ELEMENTS: is_narrow,
             "each row is split over many blocks, and read by each of two launches": config.variant == "split",
             "part of a row is read twice, since its blocks' shared memory cannot hold it": held < widest,
+            "its few wide rows leave most SMs idle": is_wide and 2 * self.rows * share.blocks < target.gpu.sms,
+            "f64 has no instruction for the exponential, so each one is a polynomial": self.dtype is F64,
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 

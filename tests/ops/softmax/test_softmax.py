@@ -195,6 +195,10 @@ def test_a_loop_skips_the_hidden_columns_of_wide_causal_rows(arch):
     ("options", "reason"),
     [
         ({"rows": 4, "cols": 2**20}, "read by each of two launches"),
+        ({"rows": 11, "cols": 50257, "dtype": "f16"}, "read by each of two launches"),
+        ({"rows": 4, "cols": 16384}, "leave most SMs idle"),
+        ({"rows": 4, "cols": 512}, None),
+        ({"rows": 999, "cols": 512, "dtype": "f64"}, "polynomial"),
         ({"rows": 9, "cols": 9, "dtype": "f16", "variant": "naive"}, "three times"),
         ({"rows": 999, "cols": 2**20}, "shared memory cannot hold it"),
         ({"rows": 999, "cols": 2**20, "causal": True, "causal_align": "top-left"}, None),
