@@ -35,6 +35,7 @@ PROBLEMS = {
         "attention --variant simt --dtype f32 --seq 9 --seq-kv 50 --page-size 7 --v-head-dim 40 --causal",
         "contract --variant naive --sizes i=9,j=7",
         "contract --variant tiled --sizes i=130,j=77,k=99 --semiring min-plus --return-indices",
+        "contract --variant tiled --sizes i=130,j=77,k=99 --semiring max-plus --return-indices --set rescan=true",
         "matmul --variant direct --m 5 --n 3 --k 9001",
         "conv2d --variant direct --groups 32 --padding 1",
     ],

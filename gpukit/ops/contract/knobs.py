@@ -58,6 +58,7 @@ def _tiled(task: ContractionTask, config: ContractConfig) -> Knobs:
         _STAGES,
         Knob("tile.own_rows", powers_of_two(vector, 16)),
         Knob("tile.own_columns", powers_of_two(vector, 16)),
+        *([Knob("rescan", SWITCH)] if "indices" in task.nest.operands else []),
         needs={
             "rows / own_rows of at least 4, and columns / own_columns of at least 8": down >= 4 and across >= 8,
             **_block_needs(tile, down * across),

@@ -107,6 +107,11 @@ def _launch_tiles(build: Callable[[NestSpec, Tile], Built], lowering: Lowering, 
     return built.launch(tiles * lowering.config.splits, arguments)
 
 
+def _plan_tiled(task: ContractionTask, config: ContractConfig) -> Plan:
+    require(not config.rescan or "indices" in task.nest.operands, "return_indices, for rescan")
+    return _plan(partial(_launch_tiles, partial(gemm_simt, rescan=config.rescan)), task, config)
+
+
 def _plan_mma(task: ContractionTask, config: ContractConfig) -> Plan:
     _require_one_block_of_scales(task.nest, config.tile)
     copies = Plan()
@@ -134,7 +139,7 @@ VARIANTS = VariantTable[ContractionTask, ContractConfig](
     {
         "naive": Variant(configure_naive, partial(_plan, _launch_direct), simt_obstacle),
         "direct": Variant(configure_direct, partial(_plan, _launch_direct), simt_obstacle),
-        "tiled": Variant(configure_tiled, partial(_plan, partial(_launch_tiles, gemm_simt)), simt_obstacle),
+        "tiled": Variant(configure_tiled, _plan_tiled, simt_obstacle),
         "mma": Variant(configure_mma, _plan_mma, mma_obstacle),
         "wgmma": Variant(configure_wgmma, _plan_wgmma, wgmma_obstacle),
         "halo": Variant(configure_halo, plan_halo, halo_obstacle),

@@ -11,20 +11,21 @@ from gpukit.dtypes import dtype_named
 from gpukit.errors import InputError, UnsupportedError
 from gpukit.ops.contract.frontend.semirings import INTEGER_INFINITY as NO_EDGE
 from gpukit.ops.contract.kernels.spec import Tile
-from gpukit.runtime.jobs import Job
 from tests.ops.contract.oracles import SEMIRINGS, by_loops, whole_numbers
-from tests.ops.running import check, job_for, normal, run
+from tests.ops.running import check, configured, job_for, normal, run
 
 INF, NAN = np.inf, np.nan
 PICKING = ["min-plus", "max-plus", "max-min"]
 # A variant, and the parts that its depth is split into: few are merged by a thread, and many by a warp.
+# With three parts, `tiled` finds any indices in two passes.
 PATHS = [("naive", 1), ("direct", 1), ("direct", 64), ("tiled", 1), ("tiled", 3)]
 SMALL_TILE = Tile(16, 32, 4, 2, 4, 4)  # quick to build
 
 
 def on_path(path, arrays, **options):
     job = job_for("contract", arrays, variant=path[0], **options)
-    job = Job.of(job.problem, job.target, replace(job.config, splits=path[1], tile=SMALL_TILE), job.layouts)
+    rescan = path == ("tiled", 3) and "indices" in job.layouts
+    job = configured(job, splits=path[1], tile=SMALL_TILE, rescan=rescan)
     return check(job, arrays).operands.outputs
 
 
@@ -146,6 +147,16 @@ def test_the_lowest_index_wins_a_tie_whatever_the_strides(path):
     arrays = {"a": np.ascontiguousarray(a.swapaxes(1, 2)).swapaxes(1, 2), "b": np.ones((20, 30), np.float32)}
     got = on_path(path, arrays, spec="ikl,kl", semiring="max-plus", return_indices=True)
     assert got["indices"].tolist() == a.reshape(9, -1).argmax(1).tolist()
+
+
+@pytest.mark.parametrize(("dtype", "order", "depth"), [("f4", "C", 260), ("i4", "F", 259), ("f2", "C", 264)])
+def test_a_long_sum_finds_its_winners_in_two_passes(dtype, order, depth):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(0, 30, shape).astype(dtype, order) for shape in ((19, depth), (depth, 36)))
+    arrays = {"a": a, "b": b}
+    job = job_for("contract", arrays, variant="tiled", semiring="min-plus", return_indices=True)
+    got = check(configured(job, splits=1, tile=SMALL_TILE, rescan=True), arrays).operands.outputs
+    np.testing.assert_array_equal(got["indices"], (a[:, :, None] + b).argmin(axis=1))
 
 
 @pytest.mark.parametrize(("m", "dtype", "variant"), [(1, "f32", "direct"), (32, "f32", "tiled"), (32, "f16", "mma")])

@@ -115,6 +115,13 @@ def test_the_main_loop_is_mostly_the_semirings_arithmetic(case, nvdisasm):
     assert assembly.spill_bytes == 0 and SASS["arithmetic_share"](inside) >= 0.85
 
 
+def test_a_winning_index_adds_under_one_instruction_to_a_term(nvdisasm):
+    job = case("contract", **PATHS, return_indices=True).job(arch="sm_80")
+    (assembly,) = job.assemblies()
+    inside, _at_an_edge = SASS["loops"](disassemble(assembly.cubin, nvdisasm))
+    assert job.config.rescan and assembly.spill_bytes == 0 and inside.total() < 3 * inside["FADD"]
+
+
 @pytest.mark.parametrize(
     ("case", "tflops"),
     [

@@ -47,6 +47,7 @@ _MERGE_DEPTH = {"tiled": 32, "mma": 384}
 # A block's warps all stop at its barriers. The tensor cores then idle, unless another block shares the SM.
 _LONE_BLOCK_COST = 1.3
 _MOST_PAIRED_WARPS = 4  # two blocks of more would not have registers enough
+_RESCAN_DEPTH = 256
 _FEWEST_STEPS = 8  # in one part of a split depth
 _REGISTERS = 216  # of 255, leaving some for what the estimate misses
 
@@ -57,7 +58,17 @@ def step_cost(tile: Tile, variant: str) -> int:
 
 def configure_tiled(task: ContractionTask) -> ContractConfig:
     chooser = TileChooser(task, "tiled")
-    return chooser.configure(chooser.best())
+    config = chooser.configure(chooser.best())
+    return replace(config, rescan=_rescan_pays(task, config.splits))
+
+
+def _rescan_pays(task: ContractionTask, splits: int) -> bool:
+    """It reads a few terms again for each result, which a long sum repays if their addresses are cheap. In f64
+    it would run out of registers."""
+    nest = task.nest
+    is_plain = len(nest.depth) == 1 and not any(source.gathers for source in nest.sources)
+    is_long = nest.count(nest.depth) >= _RESCAN_DEPTH * splits
+    return "indices" in nest.operands and task.contraction.working.size == 4 and is_plain and is_long
 
 
 def configure_mma(task: ContractionTask) -> ContractConfig:

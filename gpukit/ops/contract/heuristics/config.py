@@ -44,6 +44,7 @@ class ContractConfig(Config):
     index_bits: int = 32
     repack: bool = False  # for mma: whether a source that is slow to load is copied first
     ping_pong: bool = False  # for wgmma: whether each consumer warpgroup takes whole tiles, in turn
+    rescan: bool = False  # for tiled: whether winning indices are found in two passes
     halo: HaloTile = field(default_factory=HaloTile)  # for the variant of that name
 
     @property

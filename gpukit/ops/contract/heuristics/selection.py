@@ -107,6 +107,8 @@ def contraction_candidates(task: ContractionTask, default: ContractConfig) -> It
         yield from _other_blocks(RegisterBlockChooser(task), default.block)
     else:
         yield from _other_tiles(TileChooser(task, default.variant, default.repack), default)
+    if default.variant == "tiled" and "indices" in task.nest.operands:
+        yield replace(default, rescan=not default.rescan)
     if default.splits > 1:
         yield from (replace(default, splits=splits) for splits in (default.splits // 2, 2 * default.splits))
 
@@ -123,6 +125,6 @@ def _other_tiles(chooser: TileChooser, default: ContractConfig) -> Iterator[Cont
     own = default.tile
     for tile in chooser.fitting():
         if 0.5 <= tile.rows * tile.columns / (own.rows * own.columns) <= 2:
-            yield chooser.configure(tile)
+            yield replace(chooser.configure(tile), rescan=default.rescan)
     for depth, stages in itertools.product((own.depth, 2 * own.depth), (2, 3, 4)):
-        yield chooser.configure(replace(own, depth=depth, stages=stages))
+        yield replace(chooser.configure(replace(own, depth=depth, stages=stages)), rescan=default.rescan)

@@ -1,7 +1,7 @@
 """How a thread adds terms under each semiring, and merges its sums with those of others."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from gpukit.dtypes import I32, UNSIGNED, DType
 from gpukit.ops.contract.frontend.semirings import INTEGER_FINITE_LIMIT, INTEGER_INFINITY, SUM_PROD, Semiring
 from gpukit.ptx.values import Value, Var, assign, constant, fma, maximum, minimum, select
 from gpukit.tiles.exponential import exp_nonpositive, log_of_sum
+from gpukit.tiles.reduce import fold
 
 State = tuple[Value, ...]  # the registers of one sum. A finished result is its value, and then any winning index
 
@@ -32,7 +33,7 @@ class Accumulation:
         self._marks_absent = pads_beside_infinity and cancels
         self.absent = (-0.0 if working.is_float else -(2**31)) if self._marks_absent else self.zero
 
-    def _term(self, a: Value, b: Value) -> Value:
+    def term(self, a: Value, b: Value) -> Value:
         term = self.semiring.times(a, b)
         if not self._marks_absent:
             return term
@@ -62,7 +63,7 @@ class Accumulation:
         """Adds the term a times b. Its position must be later than that of any term so far."""
         if self.semiring is SUM_PROD:
             return (fma(a, b, state[0]),)
-        return self.merge(state, (self._term(a, b),))
+        return self.merge(state, (self.term(a, b),))
 
     def merge(self, state: State, other: State) -> State:
         """The sum of two partial sums."""
@@ -98,8 +99,13 @@ class ArgAccumulation(Accumulation):
         self.beats = semiring.beats
 
     def add(self, state: State, a: Value, b: Value, position: Value) -> State:
-        term = self._term(a, b)
-        return *super().merge(state, (term,)), select(self.beats(term, state[0]), position.to(I32), state[1])
+        return self.add_run(state, [(a, b)], position)
+
+    def add_run(self, state: State, factors: Iterable[tuple[Value, Value]], position: Value) -> State:
+        """Adds several terms, which all count as being at this position."""
+        assert self.semiring.plus
+        best = fold(self.semiring.plus, [self.term(a, b) for a, b in factors])
+        return *super().merge(state, (best,)), select(self.beats(best, state[0]), position.to(I32), state[1])
 
     def merge(self, state: State, other: State) -> State:
         wins = self.beats(other[0], state[0]) | (other[0] == state[0]) & (other[1] < state[1])
@@ -124,7 +130,7 @@ class LogSumExp(Accumulation):
         self.seeds = [(float(np.finfo(working.numpy).min), working), (0.0, working)]
 
     def add(self, state: State, a: Value, b: Value, position: Value) -> State:
-        term = self._term(a, b)
+        term = self.term(a, b)
         return self.merge(state, (term, constant(term.code, 1.0, self.working)))
 
     def merge(self, state: State, other: State) -> State:

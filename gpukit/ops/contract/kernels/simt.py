@@ -6,11 +6,12 @@ reads a few rows of A and a few columns of B, and adds their outer product to it
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from gpukit.ops.contract.kernels.accumulation import State, assign_states
+from gpukit.ops.contract.kernels.accumulation import ArgAccumulation, State, assign_states
 from gpukit.ops.contract.kernels.base import ContractionKernel
 from gpukit.ops.contract.kernels.block_tile import GRID, BlockTile, OperandLoader
+from gpukit.ops.contract.kernels.rescan import with_exact_index
 from gpukit.ops.contract.kernels.spec import NestSpec, Tile
 from gpukit.ops.contract.kernels.staged_store import ResultLayout, staging_bytes, store_results
 from gpukit.ptx.builder import Built
@@ -19,9 +20,12 @@ from gpukit.targets import VECTOR_BYTES, WARP
 
 _WARP_COLUMNS = 8  # a warp's threads are 4 x 8, so each read of shared memory serves several
 
+_OuterProducts = Iterable[Iterable[tuple[Value, Value]]]  # at each of a few depths, the two factors for each result
+
 
 @functools.cache
-def gemm_simt(spec: NestSpec, tile: Tile) -> Built:
+def gemm_simt(spec: NestSpec, tile: Tile, rescan: bool = False) -> Built:
+    """With `rescan`, winning indices are found in two passes."""
     threads_down, threads_across = tile.owners
     how = f"in tiles of {tile.rows} x {tile.columns} x {tile.depth}, {tile.own_rows} x {tile.own_columns} to a thread"
     kernel = ContractionKernel(spec, threads_down * threads_across, how, GRID, registers=255)
@@ -38,10 +42,8 @@ def gemm_simt(spec: NestSpec, tile: Tile) -> Built:
     def multiply_tiles(depth: Value, stage: Value) -> None:
         sums: Sequence[State] = accumulators
         for first in range(0, tile.depth, a.vector):
-            pairs = zip(a.read(stage, first), b.read(stage, first), strict=True)
-            for offset, (a_column, b_row) in enumerate(pairs, first):
-                outer_product = zip(sums, itertools.product(a_column, b_row), strict=True)
-                sums = [kernel.sums.add(state, left, right, depth + offset) for state, (left, right) in outer_product]
+            outer_products = map(itertools.product, a.read(stage, first), b.read(stage, first))
+            sums = (_add_runs if rescan else _add_terms)(kernel, sums, outer_products, depth, first)
         assign_states(accumulators, sums)
 
     k.phase("Fetch the first tiles")
@@ -60,17 +62,46 @@ def gemm_simt(spec: NestSpec, tile: Tile) -> Built:
     k.phase("Epilogue")
     pipeline.drain()
     sums = [kernel.sums.finish(state) for state in accumulators]
+    if rescan:
+        sums = _rescanned(block, a, b, sums)
     layout = ResultLayout(
         owners=threads_down,
         owner=thread_row,
         row_of=a.position,
-        first_column=thread_column * b.run,
+        first_column=b.first,
         run_offsets=b.run_offsets,
         run=b.run,
         lanes_in_row=_WARP_COLUMNS,
     )
     store_results(block, sums, layout)
     return k.finish()
+
+
+def _add_terms(
+    kernel: ContractionKernel, sums: Sequence[State], outer_products: _OuterProducts, depth: Value, first: int
+) -> Sequence[State]:
+    for offset, factors in enumerate(outer_products, first):
+        sums = [kernel.sums.add(state, *pair, depth + offset) for state, pair in zip(sums, factors, strict=True)]
+    return sums
+
+
+def _add_runs(
+    kernel: ContractionKernel, sums: Sequence[State], outer_products: _OuterProducts, depth: Value, first: int
+) -> Sequence[State]:
+    assert isinstance(kernel.sums, ArgAccumulation)
+    return [kernel.sums.add_run(state, run, depth + first) for state, *run in zip(sums, *outer_products, strict=True)]
+
+
+def _rescanned(block: BlockTile, a: "_ThreadSlice", b: "_ThreadSlice", sums: Sequence[State]) -> list[State]:
+    kernel = block.kernel
+    origin = block.origin
+    kernel.k.phase("Read each winning run again, to find the winner in it")
+    rows = kernel.along("rows", origin.first_row, a.first, a.distances)
+    columns = kernel.along("columns", origin.first_column, b.first, b.distances)
+    return [
+        with_exact_index(kernel, result, a.vector, [origin.batch, row, column], {**down, **across})
+        for result, ((row, down), (column, across)) in zip(sums, itertools.product(rows, columns), strict=True)
+    ]
 
 
 class _ThreadSlice:
@@ -85,10 +116,16 @@ class _ThreadSlice:
         self.vector = VECTOR_BYTES // loader.smem.dtype.size
         self.run = 1 if loader.is_k_major else self.vector
         self.run_offsets = range(0, size, threads * self.run)
+        self.distances = [offset + at for offset in self.run_offsets for at in range(self.run)]
+
+    @property
+    def first(self) -> Value:
+        """Where in the tile this thread's slice starts. The `distances` are from there."""
+        return self._thread * self.run
 
     def position(self, thread: Value, index: int) -> Value:
         """Where in the tile that thread's row, or column, number `index` is."""
-        return thread * self.run + (self.run_offsets[index // self.run] + index % self.run)
+        return thread * self.run + self.distances[index]
 
     def read(self, stage: Value, first: int) -> Sequence[Sequence[Value]]:
         """The slice's values, at each of `vector` depths from `first` on."""
