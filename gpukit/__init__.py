@@ -27,6 +27,7 @@ __all__ = [
     "TooLargeError",
     "UnsupportedError",
     "attention",
+    "attention_backward",
     "contract",
     "conv2d",
     "einsum",
@@ -39,12 +40,14 @@ __all__ = [
 
 _MODULES = {
     "attention": "gpukit.api.attention",
+    "attention_backward": "gpukit.api.attention_backward",
     **dict.fromkeys(("ger", "permute", "softmax", "transpose"), "gpukit.api.basic"),
     **dict.fromkeys(("contract", "conv2d", "einsum", "matmul"), "gpukit.api.contractions"),
 }
 
 if TYPE_CHECKING:
     from gpukit.api.attention import attention
+    from gpukit.api.attention_backward import attention_backward
     from gpukit.api.basic import ger, permute, softmax, transpose
     from gpukit.api.contractions import contract, conv2d, einsum, matmul
 else:

@@ -2,6 +2,7 @@
 
 from gpukit.errors import unknown
 from gpukit.ops.attention.problem import Attention
+from gpukit.ops.attention_backward.problem import AttentionBackward
 from gpukit.ops.contract.problems.conv2d import Conv2d
 from gpukit.ops.contract.problems.einsum import Contract
 from gpukit.ops.contract.problems.matmul import Matmul
@@ -17,6 +18,7 @@ _PROBLEMS: tuple[type[AnyProblem], ...] = (
     Ger,
     Softmax,
     Attention,
+    AttentionBackward,
     Matmul,
     Contract,
     Conv2d,

@@ -73,6 +73,7 @@ class Problem(ABC, Generic[ConfigT]):
     host_counts: ClassVar[str | None] = None
     # Options that a library call must not leave as None, since their defaults are for the command line.
     required_options: ClassVar[tuple[str, ...]] = ()
+    derived_inputs: ClassVar[tuple[str, ...]] = ()  # where none is given, `derive` makes these from the others
 
     dtype: DType
 
@@ -178,7 +179,15 @@ class Problem(ABC, Generic[ConfigT]):
 
     @abstractmethod
     def reference(self, inputs: Arrays, box: Box) -> dict[str, Reference]:
-        """`output[box]` for each output, in plain NumPy that shares nothing with the kernels."""
+        """Each output's part of the box, in plain NumPy that shares nothing with the kernels."""
+
+    def output_box(self, name: str, box: Box) -> Box:
+        """The part of an output that goes with a box of the reference space, where the outputs differ in shape."""
+        return box
+
+    def derive(self, inputs: Arrays, is_random: bool) -> Arrays:
+        """Values for `derived_inputs` that suit the other inputs. If those are all made up, estimates will do."""
+        return {}
 
     def checksums(self, inputs: Arrays, rng: "np.random.Generator") -> Checksums | None:
         """A cheap check of the whole result, where the op has one."""
@@ -194,6 +203,10 @@ class Problem(ABC, Generic[ConfigT]):
         If the inputs repeat along them, the reference of a few slices gives the whole result.
         """
         return []
+
+    def sparse_axis(self) -> FreeAxis:
+        """An axis of some inputs, along which a slice of zeros costs the reference nothing. Empty if there is none."""
+        return {}
 
     @abstractmethod
     def smaller(self) -> Iterator[Self]:

@@ -27,7 +27,7 @@ _REQUIREMENTS = (
     (r"cvt.*\.(e4m3|e5m2)x2", Feature.FP8, (8, 1)),
     (r"cvt.*f16x2", Feature.PACKED_CVT, (7, 0)),
     (r"cp\.async", Feature.CP_ASYNC, (7, 0)),
-    (r"mbarrier|cp\.async\.bulk|fence\.proxy|prefetch\.tensormap|elect|stmatrix", Feature.TMA, (8, 0)),
+    (r"mbarrier|cp\.(reduce\.)?async\.bulk|fence\.proxy|prefetch\.tensormap|elect|stmatrix", Feature.TMA, (8, 0)),
     (r"mapa|barrier\.cluster|fence\.mbarrier", Feature.CLUSTER, (8, 0)),
     (r"wgmma|setmaxnreg", Feature.WGMMA, (8, 0)),
 )

@@ -8,7 +8,7 @@ from gpukit.errors import BuildError
 from gpukit.ptx import ir
 from gpukit.ptx.builder import Kernel
 from gpukit.ptx.pointers import Pointer
-from gpukit.ptx.values import Condition, Value, guard, instruction, operand
+from gpukit.ptx.values import Condition, Value, guard, instruction, operand, ptx_type
 from gpukit.ptx.vectors import Vector
 from gpukit.ptx.warp import ALL_LANES
 
@@ -124,8 +124,21 @@ class TmaDescriptor:
         self.code.emit("cp.async.bulk.commit_group")
 
 
+def bulk_load(target: Pointer, source: Pointer, count: int, landed: MBarrier) -> None:
+    """Starts copying a run of elements to shared memory. Both addresses and its size are multiples of 16 bytes."""
+    opcode = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    target.base.code.emit(opcode, target.address, source.address, count * target.dtype.size, landed.at.address)
+
+
+def bulk_add(target: Pointer, source: Pointer, count: int) -> None:
+    """Starts adding such a run to global memory, each element atomically, as a bulk group of its own."""
+    opcode = f"cp.reduce.async.bulk.global.shared::cta.bulk_group.add.{ptx_type(target.dtype)}"
+    target.base.code.emit(opcode, target.address, source.address, count * target.dtype.size)
+    target.base.code.emit("cp.async.bulk.commit_group")
+
+
 def bulk_wait_read(k: Kernel, pending: int) -> None:
-    """Waits until all but the last `pending` of this thread's TMA stores have read their shared memory."""
+    """Waits until all but the last `pending` of this thread's bulk groups have read their shared memory."""
     k.code.emit("cp.async.bulk.wait_group.read", pending)
 
 

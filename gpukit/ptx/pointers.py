@@ -109,14 +109,22 @@ class Pointer:
 
     def fetch_add(self, value: Value | float) -> Value:
         """Adds atomically, and returns what was there."""
+        code = self.base.code
+        opcode = f"atom.{self._addition}"
+        before = Value(code, code.register(self.dtype), self.dtype)
+        code.emit(opcode, before.register, self.address, operand(value, self.dtype))
+        return before
+
+    def atomic_add(self, value: Value | float, where: Condition = None) -> None:
+        """As `fetch_add`, but nothing comes back, so the thread does not wait."""
+        self.base.code.emit(f"red.{self._addition}", self.address, operand(value, self.dtype), guard=guard(where))
+
+    @property
+    def _addition(self) -> str:
         self._check_writable()
         if self.dtype.size < WORD_BYTES:
             raise BuildError(f"an atomic addition takes 32 or 64 bits, not {self.dtype}")
-        code = self.base.code
-        name = f"{'f' if self._scalar.is_float else 'u'}{self.dtype.bits}"
-        before = Value(code, code.register(self.dtype), self.dtype)
-        code.emit(f"atom.{self.space}.add.{name}", before.register, self.address, operand(value, self.dtype))
-        return before
+        return f"{self.space}.add.{'f' if self._scalar.is_float else 'u'}{self.dtype.bits}"
 
     def prefetch(self, where: Condition = None) -> None:
         """Starts bringing the line that holds this element into L2."""

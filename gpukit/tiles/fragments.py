@@ -10,6 +10,7 @@ from gpukit.ptx.tensor_cores import cvt_tf32, mma_k, widen_pair
 from gpukit.ptx.values import Value
 from gpukit.ptx.vectors import WORD_BYTES, Vector
 from gpukit.ptx.warp import ldmatrix
+from gpukit.sizes import is_power_of_two
 from gpukit.targets import VECTOR_BYTES
 from gpukit.tiles.reg import MMA_M, MMA_N, QUAD
 from gpukit.tiles.smem import SmemTile
@@ -65,11 +66,16 @@ def _by_ldmatrix(tile: SmemTile, is_a: bool, where: OperandSlice) -> Fragments:
     else:
         row = lane % 8 + lane // 16 * 8
         column = lane // 8 % 2
+    width = (tile.sliced_shape or tile.stored_shape)[1]
+    starts_aligned = width == tile.stored_shape[1] or is_power_of_two(width) or width % (8 * vectors.period) == 0
 
     def load(group: int, step: int) -> Vector:
         if where.is_k_major:
             return ldmatrix(vectors.at(row + where.first, column, 16 * group, 2 * step).cast(F16))
-        return ldmatrix(vectors.at(row, column + where.first // 8, 16 * step, 2 * group), transpose=True)
+        # A slice of an odd width may start anywhere in the swizzle's pattern, so the constant cannot stay apart.
+        carried = 0 if starts_aligned else 2 * group % vectors.period
+        own_column = column + where.first // 8 + carried
+        return ldmatrix(vectors.at(row, own_column, 16 * step, 2 * group - carried), transpose=True)
 
     return load
 

@@ -42,7 +42,13 @@ class Operands:
                 operand = replace(operand, layout=layouts.get(name, operand.layout))
                 buffers[name] = operand_buffer(_made_up(name, operand, seed, period), operand, GUARD_BYTES)
         buffers |= users  # an optional input need not be among the problem's operands
-        return cls(buffers, seed, is_random=given.keys().isdisjoint(problem.inputs))
+        is_random = given.keys().isdisjoint(problem.inputs)
+        if absent := [name for name in problem.derived_inputs if name not in users]:
+            with np.errstate(all="ignore"):
+                derived = problem.derive({name: buffer.array for name, buffer in buffers.items()}, is_random)
+                for name in absent:
+                    buffers[name].array[...] = derived[name]
+        return cls(buffers, seed, is_random)
 
     @property
     def layouts(self) -> dict[str, Layout]:

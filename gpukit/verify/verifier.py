@@ -158,9 +158,10 @@ class Verifier:
         comparisons = {}
         for name, tolerance in self.tolerances(box).items():
             output = self.buffers[name].array
-            got = view(output, box)
+            own = self.problem.output_box(name, box)
+            got = view(output, own)
             is_whole = got.shape == output.shape
-            part = "" if is_whole else f"[{', '.join(f'{piece.start}:{piece.stop}' for piece in box)}]"
+            part = "" if is_whole else f"[{', '.join(f'{piece.start}:{piece.stop}' for piece in own)}]"
             comparison = compare(name + part, got, tolerance)
             if finding := comparison.finding:
                 finding = replace(finding, buffer=name, offset=finding.offset if is_whole else None)

@@ -33,6 +33,8 @@ PROBLEMS = {
         "attention --variant unfused --dtype f32 --seq 70 --causal --kv-len 50",
         "attention --variant unfused --dtype f64 --seq 33 --softcap 2 --bias --alibi --sinks --window 9",
         "attention --variant simt --dtype f32 --seq 9 --seq-kv 50 --page-size 7 --v-head-dim 40 --causal",
+        "attention-backward --variant unfused --dtype f32 --seq 70 --causal --kv-len 50 --bias --return-dbias",
+        "attention-backward --variant simt --dtype f32 --cu-seqlens-q 0,5,20 --cu-seqlens-kv 0,9,20",
         "contract --variant naive --sizes i=9,j=7",
         "contract --variant tiled --sizes i=130,j=77,k=99 --semiring min-plus --return-indices",
         "contract --variant tiled --sizes i=130,j=77,k=99 --semiring max-plus --return-indices --set rescan=true",
@@ -45,6 +47,7 @@ PROBLEMS = {
         "attention --variant fused --seq 130 --head-dim 96 --v-head-dim 64 --softcap 2 --bias --alibi --sinks",
         "attention --variant fused --cu-seqlens-q 0,70,70,201 --cu-seqlens-kv 0,90,95,300 --window 40",
         "attention --variant decode --batch 3 --kv-heads 1 --seq 1 --seq-kv 2001 --kv-len 2001,0,70 --page-size 16",
+        "attention-backward --variant fused --kv-heads 1 --seq 200 --head-dim 80 --causal --sinks --return-dsinks",
         "conv2d --variant mma --dtype f16 --padding 1",
         "conv2d --variant mma --dtype f16 --shape 2,19,19,3 --filter 7,7,64 --padding 3 --set repack=true",
         "conv2d --variant halo --dtype f16 --shape 64,40,40,3 --filter 7,7,64 --stride 2 --padding 3",
@@ -66,6 +69,8 @@ PROBLEMS = {
         "attention --variant wgmma --cu-seqlens-q 0,70,70,201 --cu-seqlens-kv 0,90,95,300 --causal",
         "attention --variant wgmma --kv-heads 1 --seq 40 --seq-kv 2001 --mask random --set splits=5",
         "attention --variant wgmma --batch 2 --kv-heads 1 --seq 40 --seq-kv 2001 --kv-len 2001,70 --page-size 7",
+        "attention-backward --variant wgmma --heads 1 --seq 300 --head-dim 128",
+        "attention-backward --variant wgmma --kv-heads 1 --seq 400 --causal --kv-len 390 --deterministic",
         "matmul --variant wgmma --dtype f16 --m 1000 --n 1016 --k 520",  # in clusters
         "matmul --variant wgmma --dtype bf16 --m 200 --n 201 --k 840 --bias --activation gelu --set splits=3",
         # Over 396 tiles, so that each block's first warpgroup has a second turn.
@@ -101,6 +106,7 @@ BENCHMARKS = {
     "attention": ("attention", "torch", ["llama3-8b-prefill", "llama3-8b-decode", "phi3-mini-prefill"]),
     "matmul": ("matmul", "torch", ["llama3-8b-qkv", "square-4k-mma", "matrix-vector bf16", "sgemm precision=full"]),
     "matmul-8-bit": ("matmul", "torch", ["int8", "fp8-rows"]),
+    "attention-backward": ("attention-backward", "torch", ["dim128-16k causal", "llama3-8b"]),
     "transpose": ("transpose", "torch,compile", ["square f16", "odd f16"]),
     "softmax": ("softmax", "torch,compile", ["wide f16", "llama2-vocabulary bf16", "few-wide-rows"]),
     "ger": ("ger", "torch", ["square f16"]),

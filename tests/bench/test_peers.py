@@ -122,6 +122,15 @@ def test_attention_hides_the_same_keys(trial, name, options):
     assert trial("attention", name, **sizes | options).verdict().findings == []
 
 
+@pytest.mark.parametrize("options", [{"causal": True, "kv_heads": 2}, {"mask": "padding", "scale": 0.5}], ids=str)
+def test_a_backward_peer_works_from_the_given_o_and_lse(trial, options, monkeypatch):
+    """A large problem's are only estimates, as these are."""
+    monkeypatch.setattr("gpukit.ops.attention_backward.made_up._EXACT_SCORES", 1)
+    ready = trial("attention-backward", "flash", dtype="f32", batch=2, heads=4, seq=150, head_dim=16, **options)
+    ready.enqueue()
+    assert ready.verdict().findings == []
+
+
 def test_only_flex_attention_gives_the_log_sum_exp(trial):
     options = {"seq": 6, "seq_kv": 4, "causal": True, "return_lse": True}
     assert trial("attention", "flex", **options).verdict().findings == []

@@ -26,7 +26,9 @@ def everything(arguments):
 def test_every_op_and_function_is_among_the_calls(torch):
     with recorded_ops() as calls:
         everything({name: arguments_of(name, device="meta") for name in CALLS})
-    assert {op.name() for op, _, _ in calls} == {f"gpukit::{op.replace('-', '_')}" for op in (*OPS, "einsum")}
+    assert {op.name() for op, _, _ in calls} == {
+        f"gpukit::{op.replace('-', '_')}" for op in {*OPS, "einsum"} - {"attention-backward"}
+    }
 
 
 @pytest.mark.parametrize("name", CALLS)

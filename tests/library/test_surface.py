@@ -24,6 +24,9 @@ FUNCTIONS = {
     "softmax": f"(x, *, scale=1.0, {MASKED}, out_dtype=None, out=None, {SHARED}",
     "attention": f"(q, k, v, *, scale=None, softcap=None, bias=None, alibi=None, sinks=None, {MASKED}, window=None, "
     f"kv_len=None, cu_seqlens_q=None, cu_seqlens_kv=None, page_table=None, return_lse=False, out=None, {SHARED}",
+    "attention_backward": "(do, q, k, v, o, lse, *, scale=None, softcap=None, bias=None, alibi=None, sinks=None, "
+    f"{MASKED}, window=None, kv_len=None, cu_seqlens_q=None, cu_seqlens_kv=None, dlse=None, deterministic=False, "
+    f"return_dbias=False, return_dsinks=False, {SHARED}",
     "matmul": f"(a, b, *, c=None, alpha=1.0, beta=0.0, trans_a=False, trans_b=False, {SCALES}, {FUSED}, {TYPED}",
     "contract": "(spec, a, b, *, c=None, sizes=None, semiring='sum-prod', boundary='skip', accumulate=False, "
     f"return_indices=False, {TYPED}",
@@ -71,10 +74,10 @@ def test_the_public_names_and_signatures():
     assert signatures(gpukit.kernel.Kernel, [name for name in dir(gpukit.kernel.Kernel) if name[0] != "_"]) == METHODS
 
 
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name in OPS])
+@pytest.mark.parametrize("name", [name for name in OPS if name.replace("-", "_") in FUNCTIONS])
 def test_a_function_has_each_option_that_its_arrays_do_not_settle(name):
     options = OPS[name].options().keys() - SETTLED - (set("mnk") if name == "matmul" else set())
-    parameters = inspect.signature(getattr(gpukit, name)).parameters
+    parameters = inspect.signature(getattr(gpukit, name.replace("-", "_"))).parameters
     assert options <= parameters.keys()
     for field in dataclasses.fields(OPS[name]):
         if (

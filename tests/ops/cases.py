@@ -69,6 +69,9 @@ SMALL = [
     case("attention", heads=2, kv_heads=1, seq=20, seq_kv=24, head_dim=64).noting(
         variants=["unfused", "fused", "decode", "wgmma"]
     ),
+    case("attention-backward", heads=2, kv_heads=1, seq=20, seq_kv=24, head_dim=16).noting(
+        dtypes=["f16"], variants=["fused"]
+    ),
     case("matmul", dtype="f16", m=16, n=24, k=16, beta=2.0).noting(dtypes=["bf16"]),
     case("contract", spec="ik,k", semiring="max-min", return_indices=True).noting(
         dtypes=["i8", "f64"], variants=["direct"]
@@ -111,6 +114,15 @@ FIRST_VECTOR = {
         "bar.sync",
         "_load_elements",
     ): "one warp stores and mends x's first vector, and its lanes count as in order"
+}
+FEW_SCORES = {"kv_heads": 1, "seq": 9, "seq_kv": 14, "head_dim": 20}
+FEW_PACKED = {"kv_heads": 1, "cu_seqlens_q": (0, 2, 2, 9), "cu_seqlens_kv": (0, 5, 6, 20), "head_dim": 20}
+CAPPED = {"softcap": 2.0, "window": 5, "kv_len": (12,)}
+BACKWARD_FENCES = setup_fence("backward_sm90") | {
+    ("wgmma.fence.sync.aligned", "_weights_and_gradients > _warpgroup_product"): "S's fence covers dP",
+    ("wgmma.fence.sync.aligned", "_mainloop > _warpgroup_product"): "dV's fence covers dK",
+    ("wgmma.fence.sync.aligned", "start > _warpgroup_product"): "and dQ too",
+    ("wgmma.commit_group.sync.aligned", "_mainloop > _warpgroup_product"): "one wait covers dV and dK",
 }
 KERNELS = [
     case("transpose", rows=67, cols=45, variant="naive"),
@@ -156,6 +168,12 @@ KERNELS = [
         spare=FENCES, config={"tiles": Tiles(8, 16, 32), "balanced": True}
     ),
     case("attention", dtype="f32", seq=5, seq_kv=9, head_dim=40, page_size=4, sinks=True, variant="simt"),
+    case("attention-backward", dtype="f32", **FEW_SCORES, **CAPPED, variant="unfused").noting(borrowed=True),
+    case("attention-backward", dtype="f32", **FEW_PACKED, **CAPPED, variant="simt"),
+    case("attention-backward", kv_heads=1, seq=40, seq_kv=70, head_dim=16, causal=True),
+    case("attention-backward", heads=1, seq=200, seq_kv=130, head_dim=16, kv_len=(100,), variant="wgmma").noting(
+        spare=BACKWARD_FENCES, config={"query_step": 64, "stages": 2}
+    ),
     case("matmul", m=13, n=11, k=5, variant="naive"),
     case("matmul", dtype="f16", m=37, n=1, k=1064, beta=1.0),
     case("matmul", m=40, n=36, k=100, trans_b=True).noting(tuned=False),
@@ -196,6 +214,7 @@ ALIGNED = [
     case("softmax", dtype="f16", out_dtype="f32").noting(narrow=["x"]),
     case("softmax", rows=2, cols=65536).noting(reread=["x"]),
     *(case("attention", heads=1, head_dim=dim).noting(reread=["k", "v"]) for dim in (64, 80, 128, 256)),
+    case("attention-backward", heads=1, head_dim=128).noting(reread=["q", "do"]),
     case("matmul", dtype="f16", m=1024, n=1, k=1024),
     case("contract", sizes="i=64,j=64,k=128", semiring="min-plus").noting(reread=["a", "b"]),
     case("conv2d", dtype="f16", shape=(2, 16, 16, 64), **DEPTHWISE).noting(reread=["x"]),
@@ -214,6 +233,7 @@ ODD = [
     *(case("softmax", dtype=d, rows=r, cols=c) for d in FLOATS for r, c in ((1023, 517), (16383, 3), (255, 781))),
     case("attention", heads=1, seq=131, seq_kv=781).noting(reread=["k", "v"]),
     case("attention", heads=1, head_dim=72).noting(reread=["k", "v"]),
+    case("attention-backward", heads=1, seq=131, seq_kv=141, head_dim=96).noting(reread=["q", "do"]),
     case("matmul", m=1023, n=1, k=517),
     case("contract", sizes="i=63,j=255,k=253", dtype="f16").noting(reread=["a", "b"]),
     case("conv2d", shape=(2, 15, 15, 63), filter=(3, 3, 63), groups=63).noting(reread=["x"]),
@@ -328,6 +348,30 @@ def _attention(rng):
     }
 
 
+def _attention_backward(rng):
+    """Each option is rare, so that most draws are quick."""
+    sizes = {"seq": pick(rng, *EDGES[:-6]), "seq_kv": pick(rng, *EDGES[:-6]), "head_dim": pick(rng, 8, 24, 40)}
+    options = {"dtype": pick(rng, "f16", "bf16"), "batch": pick(rng, 1, 2), "kv_heads": pick(rng, 1, 2), **sizes}
+    rare = [
+        {"window": pick(rng, *EDGES)},
+        {"kv_len": (int(rng.integers(sizes["seq_kv"] + 1)),)},
+        {"scale": pick(rng, 0.7, -0.4, 0.0)},
+        {"softcap": 1.5},
+        {"bias": True, "return_dbias": pick(rng, False, True)},
+        {"alibi": True},
+        {"sinks": True, "return_dsinks": True},
+        {"dlse": True},
+        {"deterministic": True},
+        {"v_head_dim": 16},
+    ]
+    if rng.random() < 0.2:
+        ends = {"cu_seqlens_q": options.pop("seq"), "cu_seqlens_kv": options.pop("seq_kv")}
+        return options | {name: (0, end // 3, end) for name, end in ends.items()} | {"batch": 2} | pick(rng, *rare[5:])
+    for option in rare:
+        options |= pick(rng, option, {}, {}, {})
+    return options | _visibility(rng)
+
+
 def _epilogue(rng):
     return {"bias": pick(rng, False, True), "activation": pick(rng, None, "relu")}
 
@@ -364,5 +408,6 @@ RANDOM = {
     "matmul": (_matmul, 12),
     "contract": (_contract, 6),
     "conv2d": (_conv2d, 6),
+    "attention-backward": (_attention_backward, 6),
     "attention": (_attention, 30),
 }

@@ -70,9 +70,8 @@ CUT_DOWN = {
 
 
 def _problems():
-    named = SHIPPED | {
-        f"{name} as {dtype}": replace(SHIPPED[name], dtype=dtype) for name in LONGEST for dtype in FLOATS
-    }
+    named = {name: problem for name, problem in SHIPPED.items() if problem.op != "attention-backward"}  # tested apart
+    named |= {f"{name} as {dtype}": replace(SHIPPED[name], dtype=dtype) for name in LONGEST for dtype in FLOATS}
     for dtype in ("f16", "bf16", "f32", "f64"):
         named[f"matmul 8 x 8 x 400,000 {dtype}"] = job_for("matmul", m=8, n=8, k=400_000, dtype=dtype).problem
     for activation in ("gelu", "gelu-tanh"):
@@ -114,7 +113,7 @@ def test_every_planted_error_is_rejected(problem):
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_every_element_of_a_shipped_case_can_be_checked(name):
-    assert probing._repeats(SHIPPED[name], SHIPPED[name].layouts()) is not None
+    assert probing._savings(SHIPPED[name], SHIPPED[name].layouts()) is not None
 
 
 @pytest.mark.parametrize(
@@ -130,5 +129,5 @@ def test_every_element_of_a_shipped_case_can_be_checked(name):
 )
 def test_errors_anywhere_in_a_result_of_repeated_slices(options):
     problem = job_for(**options).problem
-    assert probing._repeats(problem, problem.layouts())
+    assert probing._savings(problem, problem.layouts()).repeats
     assert_sharp(problem, seed=1)

@@ -1,6 +1,6 @@
 """What a user could pick instead of gpukit. Each op's peers are one small module, and one row here."""
 
-from gpukit.bench.peers import attention, contract, ger, permute, softmax
+from gpukit.bench.peers import attention, attention_backward, contract, ger, permute, softmax
 from gpukit.bench.peers.libraries import Peer
 
 _PEERS = {
@@ -10,6 +10,7 @@ _PEERS = {
     "ger": ger.PEERS,
     "softmax": softmax.PEERS,
     "attention": attention.PEERS,
+    "attention-backward": attention_backward.PEERS,
     "matmul": contract.MATMUL,
     "contract": contract.CONTRACT,
     "conv2d": contract.CONV2D,

@@ -39,26 +39,26 @@ _MERGE_COST = 4 * 160 * 144 * 256  # a launch, which takes about as long as four
 _PACKING_COST = 1.05  # packed heads gather Q and scatter O, so they must save at least this factor
 
 
-def _mean_queries(task: AttentionTask) -> int:
+def mean_queries(task: AttentionTask) -> int:
     return ceil_div(task.seq, max(task.batch, 1)) if task.is_packed else task.seq
 
 
-def _mean_keys(task: AttentionTask) -> int:
+def mean_keys(task: AttentionTask) -> int:
     """The host does not read the lengths, so this counts what each sequence has room for."""
     return ceil_div(task.seq_kv, max(task.batch, 1)) if "cu_seqlens_kv" in task.layouts else task.seq_kv
 
 
 def preferred_variants(task: AttentionTask) -> list[str]:
-    queries = _mean_queries(task)
+    queries = mean_queries(task)
     on_any_target = ["fused", "simt" if task.is_packed or task.is_paged else "unfused"]
     if queries > _FEW_QUERIES:
         return ["wgmma", *on_any_target]
-    if _mean_keys(task) < 4 * _FEW_QUERIES:
+    if mean_keys(task) < 4 * _FEW_QUERIES:
         return on_any_target
     return ["wgmma", "decode", *on_any_target] if queries * task.group > _FEW_ROWS else ["decode", *on_any_target]
 
 
-def _first_unmet(needs: dict[str, bool]) -> str | None:
+def first_unmet(needs: dict[str, bool]) -> str | None:
     return next((need for need, is_met in needs.items() if not is_met), None)
 
 
@@ -67,7 +67,7 @@ def simt_obstacle(task: AttentionTask) -> str | None:
         "packed or paged sequences": task.is_packed or task.is_paged,  # the unfused variant is faster on the others
         f"head dims of at most {MAX_SIMT_DIM}": max(task.dim, task.v_dim) <= MAX_SIMT_DIM,
     }
-    return _first_unmet(needs)
+    return first_unmet(needs)
 
 
 def fused_obstacle(task: AttentionTask) -> str | None:
@@ -78,16 +78,16 @@ def fused_obstacle(task: AttentionTask) -> str | None:
         f"a head dim that is a multiple of 8 up to {MAX_FUSED_DIM}": dims_fit,
         "pages whose rows are contiguous, and aligned to 16 bytes": pools_fit,
     }
-    return _first_unmet(needs)
+    return first_unmet(needs)
 
 
 def decode_obstacle(task: AttentionTask) -> str | None:
-    return fused_obstacle(task) or _first_unmet({Feature.CP_ASYNC.targets: task.target.has(Feature.CP_ASYNC)})
+    return fused_obstacle(task) or first_unmet({Feature.CP_ASYNC.targets: task.target.has(Feature.CP_ASYNC)})
 
 
 def wgmma_obstacle(task: AttentionTask) -> str | None:
     needs = {Feature.WGMMA.targets: task.target.has(Feature.WGMMA), "at least one key": task.seq_kv > 0}
-    return fused_obstacle(task) or _first_unmet(needs)
+    return fused_obstacle(task) or first_unmet(needs)
 
 
 def slow_path(task: AttentionTask, config: AttentionConfig) -> str | None:
@@ -128,7 +128,7 @@ def _splits_by_length(task: AttentionTask, spec: AttentionSpec) -> bool:
     kv_len = task.layouts.get("kv_len")
     is_ragged = task.batch > 1 and (task.is_packed or (kv_len is not None and kv_len.strides[0] != 0))
     tiles = _tile_count(task, spec)
-    has_few_queries = _mean_keys(task) >= 16 * _mean_queries(task) and tiles <= 2 * task.batch * task.heads
+    has_few_queries = mean_keys(task) >= 16 * mean_queries(task) and tiles <= 2 * task.batch * task.heads
     return is_ragged and task.seq_kv >= _LONG_KEYS and (has_few_queries or tiles < 2 * wave(spec))
 
 
@@ -139,8 +139,8 @@ def _most_splits(task: AttentionTask) -> int:
 def _keys_in_reach(task: AttentionTask, queries: int = 0) -> int:
     """The most that a tile sees."""
     if task.limits.window:
-        return min(_mean_keys(task), task.window * (1 if task.limits.causal else 2) + queries)
-    return _mean_keys(task)
+        return min(mean_keys(task), task.window * (1 if task.limits.causal else 2) + queries)
+    return mean_keys(task)
 
 
 def _cost(task: AttentionTask, config: AttentionConfig) -> float:
@@ -153,7 +153,7 @@ def _cost(task: AttentionTask, config: AttentionConfig) -> float:
     longest = ceil_div(int(steps), config.splits)
     if task.limits.causal and not task.limits.window:
         on_diagonal = (tiles.queries + tiles.keys % 64 * 2) / 2
-        steps = min((keys - min(_mean_queries(task), keys) / 2 + on_diagonal) / tiles.keys, steps)
+        steps = min((keys - min(mean_queries(task), keys) / 2 + on_diagonal) / tiles.keys, steps)
 
     # Estimated overheads: a piece of work's is that of one step, and a step's that of 32 queries and 16 keys.
     if config.stream_k:
@@ -202,7 +202,7 @@ def _most_resident(
 
 
 def _with_mma_tiles(task: AttentionTask, config: AttentionConfig) -> AttentionConfig:
-    rows = _mean_queries(task) * (task.group if config.packs_heads else 1)
+    rows = mean_queries(task) * (task.group if config.packs_heads else 1)
     choices = _SHORT if rows <= _SHORT[0].queries else _tall_tiles(task, spec_of(task, config)) + _FLAT
     if not task.target.has(Feature.CP_ASYNC):  # registers then hold the next step's K and V
         dim = max(task.dim, task.v_dim) * (2 if task.scores.bias else 1)
@@ -224,7 +224,7 @@ def configure_fused(task: AttentionTask) -> AttentionConfig:
 def configure_decode(task: AttentionTask) -> AttentionConfig:
     """Memory sets the pace, so blocks are small and many. The fewest splits that fill whole waves are best."""
     may_hide_a_long_one = task.is_packed and task.seq > task.batch
-    rows = _FEW_ROWS if may_hide_a_long_one else task.group * _mean_queries(task)
+    rows = _FEW_ROWS if may_hide_a_long_one else task.group * mean_queries(task)
     warps = min(4, next_power_of_two(ceil_div(rows, MMA_M)))
     steps = [keys for keys in (64, 32, 16) if keys * max(task.dim, task.v_dim) <= _COPIED_PER_WARP * warps]
     choices = [Tiles(warps, MMA_M, keys, stages) for keys in steps for stages in (3, 2)]

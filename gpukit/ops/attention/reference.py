@@ -74,19 +74,19 @@ def scores_and_errors(
     roundoff = dtype.accumulator.roundoff
     scores = scoring.scale * (q @ k)
     magnitudes = abs(scoring.scale) * (_finite(np.abs(q)) @ _finite(np.abs(k)))
-    errors = _score_roundoffs(q.shape[2], dtype) * magnitudes + 64 * roundoff
+    errors = score_roundoffs(q.shape[2], dtype) * magnitudes + 64 * roundoff
     capped = np.zeros((1, 1, 1))
     if scoring.softcap:
         scores = scoring.softcap * np.tanh(scores / scoring.softcap)
         capped = _finite(np.abs(scores))
-        errors += _tanh_error(dtype) * capped
+        errors += tanh_error(dtype) * capped
     for term in scoring.terms(keys):
         scores = scores + term
         errors += np.minimum(6 * roundoff * _finite(np.abs(term)), _MOST_TERM_ERROR)
     return scores, errors, magnitudes, capped
 
 
-def _tanh_error(dtype: DType) -> float:
+def tanh_error(dtype: DType) -> float:
     return _TANH_ROUNDOFFS * dtype.accumulator.roundoff + (_TANH_APPROX if dtype.size == 2 else 0)
 
 
@@ -129,7 +129,7 @@ def _sink_sums(sinks: Array, dtype: DType) -> _Sums:
     return replace(zeros, largest=sinks, total=weight, total_excess=np.expm1(error), total_squares=weight)
 
 
-def _score_roundoffs(dim: int, dtype: DType) -> float:
+def score_roundoffs(dim: int, dtype: DType) -> float:
     """The most that a score can be off, relative to the sum of its terms' magnitudes."""
     return worst_roundoffs(dim + 12, dtype.accumulator, tensor_core_group(dtype))
 
@@ -205,7 +205,7 @@ def attention_reference(head: HeadInputs, dtype: DType) -> tuple[Reference, Refe
     scoring = working.roundoff * ((math.sqrt(dim) + 4) * sums.score_magnitude + 8)
     if head.scoring.has_terms or head.scoring.sinks is not None:  # the scores that count lie near the largest
         scoring += working.roundoff * 2 * (_finite(np.abs(sums.largest)) + 8)
-    scoring = np.hypot(scoring, _tanh_error(dtype) * sums.largest_capped / math.sqrt(3))
+    scoring = np.hypot(scoring, tanh_error(dtype) * sums.largest_capped / math.sqrt(3))
     weighing = np.hypot(scoring, dtype.roundoff / math.sqrt(3))
     norm = np.sqrt(sums.squares) / total
     total_norm = np.sqrt(sums.total_squares) / total
@@ -224,7 +224,7 @@ def attention_reference(head: HeadInputs, dtype: DType) -> tuple[Reference, Refe
     o = Reference(np.where(sees_nan, np.nan, output), worst, likely, (unspecified | is_tainted) & ~sees_nan, lost)
 
     lse = sums.largest + np.log(sums.total)
-    score_error = _score_roundoffs(dim, dtype) * sums.score_magnitude + _tanh_error(dtype) * sums.largest_capped
+    score_error = score_roundoffs(dim, dtype) * sums.score_magnitude + tanh_error(dtype) * sums.largest_capped
     lse_error = np.where(is_resolved, -np.log1p(-total_error), score_error + 1)
     lse_error += working.roundoff * (4 * np.abs(lse) + 32)
     return o, Reference(lse, lse_error, unspecified=overflows)

@@ -8,7 +8,6 @@ import numpy as np
 from gpukit.dtypes import Array
 from gpukit.ops.attention.common import LONGEST, OFFSETS, AttentionProblem
 from gpukit.ops.problem import Arrays
-from gpukit.pieces import Box
 
 _ProblemT = TypeVar("_ProblemT", bound=AttentionProblem[Any])
 
@@ -60,13 +59,13 @@ class HeadInputs:
     in_use: Visibility  # the keys that the limits leave to any query of a sequence
 
 
-def head_inputs(problem: AttentionProblem[Any], inputs: Arrays, box: Box) -> HeadInputs:
-    """For a box of [batch, heads, seq] whose heads share a key head. The problem is not packed."""
+def head_inputs(problem: AttentionProblem[Any], inputs: Arrays, box: tuple[slice, slice, slice | Array]) -> HeadInputs:
+    """For a box of [batch, heads, seq] whose heads share a key head. Its queries may be listed. Nothing is packed."""
     batches, heads, queries = box
     q = inputs["q"][box]
     sequences, box_heads, box_queries, dim = q.shape
     rows = box_heads * box_queries
-    positions = np.tile(np.arange(queries.start, queries.stop), box_heads)[:, None]
+    positions = np.tile(np.r_[queries], box_heads)[:, None]
     lengths = np.broadcast_to(inputs.get("kv_len", problem.keys), problem.batch)[batches, None, None].astype(np.int64)
 
     def per_score(name: str) -> Array | None:

@@ -25,10 +25,10 @@ def has_vector_rows(layout: Layout) -> bool:
 
 
 def staged_operands(task: AttentionTask, variant: str) -> list[str]:
-    return [name for name in _STAGED if name in task.layouts and not _is_addressable(task, name, variant)]
+    return [name for name in _STAGED if name in task.layouts and not is_addressable(task, name, variant)]
 
 
-def _is_addressable(task: AttentionTask, name: str, variant: str) -> bool:
+def is_addressable(task: AttentionTask, name: str, variant: str) -> bool:
     layout = task.layouts[name]
     if name == "bias":
         return has_vector_rows(layout) and layout.dtype is not F64
@@ -46,18 +46,18 @@ def with_staging(planner: FusedPlanner) -> Callable[[AttentionTask, AttentionCon
         copies = {}
         for name in staged_operands(task, config.variant):
             buffers[name] = f"{name}_staged"
-            layouts[name], copies[name] = _aligned_bias(task) if name == "bias" else _dense_copy(task, name)
+            layouts[name], copies[name] = _aligned_bias(task) if name == "bias" else dense_copy(task, name, name == "o")
         copy_back = copies.pop("o", Plan())
         return Plan.joined([*copies.values(), planner(replace(task, layouts=layouts), config, buffers), copy_back])
 
     return plan
 
 
-def _dense_copy(task: AttentionTask, name: str) -> tuple[Layout, Plan]:
+def dense_copy(task: AttentionTask, name: str, is_output: bool) -> tuple[Layout, Plan]:
     given = task.layouts[name]
     dense = Layout.dense(given.dtype, given.shape)
     scratch = f"{name}_staged"
-    if name == "o":
+    if is_output:
         copy = plan_copy(f"stage_{name}", dense, given, task.target, buffers=(scratch, name))
     else:
         copy = plan_copy(f"stage_{name}", given, dense, task.target, buffers=(name, scratch))

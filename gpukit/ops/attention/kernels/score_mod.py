@@ -46,6 +46,13 @@ class ScoreMod:
             score = score * self._scale
         return score if slope is None or distance is None else fma(abs(distance), -slope, score)
 
+    def cap_derivative(self, product: Value) -> Value | None:
+        """How much the capped score moves with the scaled product. The builder shares the tanh with `__call__`."""
+        if not self.spec.softcap:
+            return None
+        capped = self._tanh(product * self._inner_scale)
+        return fma(capped, -capped, 1.0)
+
     def slope(self, batch: Value, head: Value) -> Value | None:
         if not self.spec.alibi:
             return None

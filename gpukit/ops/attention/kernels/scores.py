@@ -68,7 +68,7 @@ class ScoreModifier:
         with k.when(self._hides_any(key)):
             k.phase("Hide what the limits and the mask leave out")
             for index, row in enumerate(scores.variables):
-                is_seen = _bits_of_own_columns(k, self._visible_words(index, key), len(row))
+                is_seen = bits_of_own_columns(k, self._visible_words(index, key), len(row))
                 assign(row, scale_and_mask(row, None, is_seen))
 
     def _position(self, index: int) -> Value:
@@ -90,7 +90,7 @@ class ScoreModifier:
         return [own & allowed for own, allowed in zip(words, rows[index % len(rows)], strict=True)]
 
 
-def _bits_of_own_columns(k: Kernel, words: Sequence[Value], count: int) -> list[Condition]:
+def bits_of_own_columns(k: Kernel, words: Sequence[Value], count: int) -> list[Condition]:
     """From a row's words, the bit for each of this thread's `count` scores."""
     shifted = [word >> accumulator_first_column(k) for word in words]
     columns = map(accumulator_column, range(count))

@@ -65,6 +65,12 @@ class SequenceInfo:
         return self.keys.count - self.queries.count
 
 
+def first_packed_tile(batch: Value, first_row: Value | int, tile_rows: int) -> Value:
+    """The number of a packed sequence's first tile: see `find_packed_tile`."""
+    assert isinstance(first_row, Value)
+    return batch + (first_row.to(U32) // tile_rows).to(I32)
+
+
 def find_packed_tile(
     k: Kernel, offsets: str, dtype: DType, total: Value, number: Value, tile_rows: int, rows_each: Value | int = 1
 ) -> tuple[Value, Value]:
@@ -75,8 +81,7 @@ def find_packed_tile(
     """
 
     def first_tile(batch: Value) -> Value:
-        first_row = _count(k, offsets, dtype, batch, total) * rows_each
-        return batch + (first_row.to(U32) // tile_rows).to(I32)
+        return first_packed_tile(batch, _count(k, offsets, dtype, batch, total) * rows_each, tile_rows)
 
     low = k.var(0, I32)
     high = k.var(size(k, "batch"))
@@ -108,6 +113,12 @@ class Band:
         if limits.causal:
             ahead = diagonal + 1
         return cls(sequence.keys.count, behind, ahead, has_negative_keys)
+
+    def transposed(self, queries: Value) -> "Band":
+        """The run of queries that see each key. So the other methods take keys for queries, and queries for keys."""
+        behind = None if self.ahead is None else 1 - self.ahead
+        ahead = None if self.behind is None else 1 - self.behind
+        return Band(queries, behind, ahead)
 
     def start(self, query: Value) -> Value | None:
         """The query's first key. None if no key that a step can reach lies before it."""

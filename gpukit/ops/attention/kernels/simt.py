@@ -31,23 +31,23 @@ def attention_simt(spec: AttentionSpec) -> Built:
     row = tile.warp_row
     k.exit(row >= tile.rows)
     scores = SingleScores(k, spec, tile.sequence, tile.head, row)
-    q = _load_row(k, "q", tile.row_of("q", k.input("q", spec.dtype), row), spec.dim, working)
+    q = load_row(k, "q", tile.row_of("q", k.input("q", spec.dtype), row), spec.dim, working)
 
     running = RunningSum(k, working)
     out = [k.var(0, working) for _ in range(0, spec.v_dim, WARP)]
     with k.loop(*tile.band.keys_of(row, row)) as key:
         k_row, v_row = _rows_of_key(tile, key)
-        products = [own * other for own, other in zip(q, _load_row(k, "k", k_row, spec.dim, working), strict=True)]
+        products = [own * other for own, other in zip(q, load_row(k, "k", k_row, spec.dim, working), strict=True)]
         score = scores.of(Team(k, WARP).sum(products), key)
         earlier_max = running.max.snapshot()
         running.add([score])
         correction, weight = exp_difference([earlier_max, score], running.max.snapshot())
-        values = _load_row(k, "v", v_row, spec.v_dim, working)
+        values = load_row(k, "v", v_row, spec.v_dim, working)
         assign(out, [fma(value, weight, so_far * correction) for value, so_far in zip(values, out, strict=True)])
 
     total = finish_row(tile, row, RowSum(normaliser(running.sum), running.max, running.sum), stores=k.lane == 0)
     o = tile.row_of("o", k.output("o", spec.dtype), row)
-    for (element, exists), value in zip(_own_elements(k, "o", o, spec.v_dim), out, strict=True):
+    for (element, exists), value in zip(own_elements(k, "o", o, spec.v_dim), out, strict=True):
         element.store((value * total.normaliser).to(spec.dtype), exists)
     return k.finish()
 
@@ -65,12 +65,12 @@ def _rows_of_key(tile: QueryTile, key: Value) -> list[Pointer]:
     ]
 
 
-def _own_elements(k: Kernel, operand: str, row: Pointer, dim: int) -> list[tuple[Pointer, Condition]]:
+def own_elements(k: Kernel, operand: str, row: Pointer, dim: int) -> list[tuple[Pointer, Condition]]:
     """This lane's elements of a row, and whether each exists."""
     step = stride(k, operand, "column")
     first = row + k.lane.to(I64) * step
     return [(first + step * at, k.lane < dim - at if at + WARP > dim else None) for at in range(0, dim, WARP)]
 
 
-def _load_row(k: Kernel, operand: str, row: Pointer, dim: int, working: DType) -> list[Value]:
-    return [element.load(exists).to(working) for element, exists in _own_elements(k, operand, row, dim)]
+def load_row(k: Kernel, operand: str, row: Pointer, dim: int, working: DType) -> list[Value]:
+    return [element.load(exists).to(working) for element, exists in own_elements(k, operand, row, dim)]

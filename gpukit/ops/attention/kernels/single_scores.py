@@ -6,17 +6,17 @@ from gpukit.dtypes import I64, DType
 from gpukit.ops.attention.kernels.parameters import stride
 from gpukit.ops.attention.kernels.score_mod import ScoreMod
 from gpukit.ops.attention.kernels.sequences import SequenceInfo
-from gpukit.ops.attention.kernels.spec import AttentionSpec
+from gpukit.ops.attention.kernels.spec import TaskSpec
 from gpukit.ptx.builder import Kernel
 from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Value, select
 
 
 class SingleScores:
-    def __init__(self, k: Kernel, spec: AttentionSpec, sequence: SequenceInfo, head: Value, position: Value) -> None:
+    def __init__(self, k: Kernel, spec: TaskSpec, sequence: SequenceInfo, head: Value, position: Value) -> None:
         self.k = k
-        self._score_mod = ScoreMod(k, spec.scores, spec.dtype)
-        self._slope = self._score_mod.slope(sequence.batch, head)
+        self.score_mod = ScoreMod(k, spec.scores, spec.dtype)
+        self._slope = self.score_mod.slope(sequence.batch, head)
         self._diagonal = position + sequence.diagonal
 
         def own_row(name: str, dtype: DType) -> Pointer:
@@ -34,7 +34,7 @@ class SingleScores:
         working = product.dtype
         bias = element("bias", self._bias).load().to(working) if self._bias else None
         distance = None if self._slope is None else (self._diagonal - key).to(working)
-        score = self._score_mod(product, bias, self._slope, distance) * self._score_mod.softmax_scale
+        score = self.score_mod(product, bias, self._slope, distance) * self.score_mod.softmax_scale
         if self._mask:
             (takes_part,) = element("mask", self._mask).load_vector(1).nonzero()
             score = select(takes_part, score, -math.inf)

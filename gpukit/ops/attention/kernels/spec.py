@@ -73,25 +73,31 @@ class Split(Enum):
 
 
 @dataclass(frozen=True)
-class AttentionSpec:
+class TaskSpec:
+    """What follows from the task alone, in the forward and the backward pass."""
+
     target: Target
     dtype: DType
     dim: int  # of Q and K
     v_dim: int  # of V and O
-    tiles: Tiles
     limits: Limits
     sequences: SequenceSpec
     scores: ScoreSpec
     mask: MaskSpec | None
-    lse: bool
-    on_wgmma: bool = False  # whose steps go backwards from the last key
-    packs_heads: bool = False  # the query heads of a key head then share tiles, as in FlashAttention-3's PackGQA
-    split: Split = Split.NONE
 
     @property
     def width(self) -> int:
         """Elements in one access to Q, K, V or O."""
         return VECTOR_BYTES // self.dtype.size
+
+
+@dataclass(frozen=True)
+class AttentionSpec(TaskSpec):
+    tiles: Tiles
+    lse: bool
+    on_wgmma: bool = False  # whose steps go backwards from the last key
+    packs_heads: bool = False  # the query heads of a key head then share tiles, as in FlashAttention-3's PackGQA
+    split: Split = Split.NONE
 
     def padded(self, dim: int) -> int:
         """A head dim in shared memory, where zeros fill it up to a whole instruction, or for wgmma a whole panel."""

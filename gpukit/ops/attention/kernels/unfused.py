@@ -15,10 +15,10 @@ from gpukit.ptx.values import Value, minimum
 from gpukit.targets import Target
 from gpukit.tiles.indexing import Divisor
 
-_THREADS = 128
+THREADS = 128
 
 
-class _BlockRow:
+class BlockRow:
     """A block takes one row of `x`: one query's scores, or one head's V."""
 
     def __init__(self, k: Kernel, dtype: DType, limits: Limits, sequences: SequenceSpec) -> None:
@@ -39,14 +39,14 @@ class _BlockRow:
         if self.band.behind is not None:
             hidden.append((k.constant(0, I32), minimum(start, stop)))
         for first, end in hidden:
-            with k.loop(first.to(I64) * width + k.thread.to(I64), end.to(I64) * width, _THREADS) as at:
+            with k.loop(first.to(I64) * width + k.thread.to(I64), end.to(I64) * width, THREADS) as at:
                 self.start[at] = filler
 
 
 @cache
 def blank_values(target: Target, dtype: DType, limits: Limits, sequences: SequenceSpec) -> Built:
-    k = Kernel("blank_v_kept", target, _THREADS, "Zeroes the keys that no query sees.", "the heads")
-    row = _BlockRow(k, dtype, limits, sequences)
+    k = Kernel("blank_v_kept", target, THREADS, "Zeroes the keys that no query sees.", "the heads")
+    row = BlockRow(k, dtype, limits, sequences)
     row.fill_outside(*row.band.keys_of(k.constant(0, I32), size(k, "seq") - 1), 0, k.parameter("width", I64))
     return k.finish()
 
@@ -58,15 +58,15 @@ def finish_scores(spec: AttentionSpec, modifies: bool) -> Built:
     A sink then becomes one more score, after the last key's.
     """
     name = "modify_scores" if modifies else "blank_scores"
-    k = Kernel(name, spec.target, _THREADS, "Sets what is hidden to -inf.", "the queries")
+    k = Kernel(name, spec.target, THREADS, "Sets what is hidden to -inf.", "the queries")
     working = spec.dtype.accumulator
-    row = _BlockRow(k, working, spec.limits, spec.sequences)
+    row = BlockRow(k, working, spec.limits, spec.sequences)
     head, position = row.head_and_position()
     start, stop = row.band.keys_of(position, position)
     row.fill_outside(start, stop, -math.inf, k.constant(1, I64))
     if modifies:
         scores = SingleScores(k, spec, row.sequence, head, position)
-        with k.loop(start + k.thread, stop, _THREADS) as key:
+        with k.loop(start + k.thread, stop, THREADS) as key:
             row.start[key] = scores.of(row.start[key], key)
     if spec.scores.sinks:
         (row.start + size(k, "seq_kv")).store(sink_of(k, spec.scores.sinks, head, working), where=k.thread == 0)

@@ -1,0 +1,145 @@
+"""What is fixed in the PTX of a kernel of the backward pass."""
+
+from dataclasses import dataclass
+
+from gpukit.dtypes import F32
+from gpukit.ops.attention.kernels.spec import TaskSpec
+from gpukit.ptx.tensor_cores import mma_k
+from gpukit.sizes import ceil_div, round_up
+from gpukit.targets import WARP
+from gpukit.tiles.reg import MMA_M
+from gpukit.tiles.smem import panel_columns
+
+TERMS = ("row_lse", "row_delta")  # see `row_terms.py`
+
+
+@dataclass(frozen=True)
+class BackwardSpec(TaskSpec):
+    """One pass over the scores. A block owns some keys and steps through the queries, or the other way round."""
+
+    gradients: tuple[str, ...]  # that this pass makes, of dq, dk, dv and dbias
+    warps: int  # that compute
+    step: int  # rows of the other side
+    stages: int
+    tile_queries: int  # each sequence's row terms are padded to a multiple of this
+    is_fused: bool = False
+    on_wgmma: bool = False
+    splits_group: bool = False  # whether several blocks share a key head's query heads, and each stores a part
+
+    @property
+    def owns_keys(self) -> bool:
+        return "dk" in self.gradients or "dv" in self.gradients
+
+    @property
+    def adds_dq(self) -> bool:
+        """Whether every block has a part of dq, which it adds to sums in global memory."""
+        return self.owns_keys and "dq" in self.gradients
+
+    @property
+    def needs_ds(self) -> bool:
+        return self.gradients != ("dv",)
+
+    @property
+    def rows(self) -> int:
+        """That a block owns."""
+        return self.warps * (MMA_M if self.is_fused else 1)
+
+    @property
+    def owned(self) -> tuple[str, str]:
+        """The operands of S and of dP that stay in a block."""
+        return ("k", "v") if self.owns_keys else ("q", "do")
+
+    @property
+    def streamed(self) -> tuple[str, str]:
+        return ("q", "do") if self.owns_keys else ("k", "v")
+
+    @property
+    def loaded(self) -> tuple[str, ...]:
+        """Those of the owned operands that this pass reads."""
+        return self.owned if self.needs_ds else self.owned[:1]
+
+    @property
+    def streamed_terms(self) -> tuple[str, ...]:
+        """The row terms that come with each step."""
+        return TERMS[: 1 + self.needs_ds] if self.owns_keys else ()
+
+    @property
+    def kept_gradients(self) -> list[str]:
+        """Those of the block's own rows, which it sums in registers."""
+        return [name for name in self.gradients if name[1:] in self.owned]
+
+    @property
+    def may_have_unused_keys(self) -> bool:
+        """Whether a tile of keys can hold some that no query of its sequence sees. Those may be NaN."""
+        return bool(self.sequences.kv_len or self.sequences.cu_seqlens_kv or self.limits.window or self.limits.top_left)
+
+    @property
+    def has_padding_mask(self) -> bool:
+        """Whether each of a block's keys is either hidden from all its steps, or from none."""
+        return self.owns_keys and self.mask is not None and not self.mask.per_query
+
+    @property
+    def reads_each_score(self) -> bool:
+        """Whether every score has an element in global memory."""
+        return self.scores.bias is not None or (self.mask is not None and not self.has_padding_mask)
+
+    @property
+    def lse_in_base_2(self) -> bool:
+        """That saves an instruction for each score. But a huge bias must cancel exactly, before any product."""
+        return self.is_fused and not self.scores.bias
+
+    def dim_of(self, operand: str) -> int:
+        return self.v_dim if operand in ("v", "do", "dv") else self.dim
+
+    def depth(self, operand: str) -> int:
+        """Its head dim as the K of a product."""
+        return round_up(self.dim_of(operand), mma_k(self.dtype))
+
+    def _padded(self, columns: int) -> int:
+        return round_up(columns, panel_columns(self.dtype) if self.on_wgmma else mma_k(self.dtype))
+
+    def columns(self, operand: str) -> int:
+        """Of its tile in shared memory or in registers. Zeros fill it up past the head dim."""
+        if operand == "k" and self.adds_dq:
+            return self.dq_slices * self.dq_slice_columns
+        return self._padded(self.dim_of(operand))
+
+    @property
+    def dq_slices(self) -> int:
+        """A warp has 16 rows of a step's dq. The warps that have the same rows each take a slice of the columns."""
+        return self.warps * MMA_M // self.step
+
+    @property
+    def dq_slice_columns(self) -> int:
+        return self._padded(ceil_div(self.dim, self.dq_slices))
+
+    @property
+    def sums(self) -> int:
+        """The most accumulators that a thread holds at once."""
+        kept = sum(map(self.columns, self.kept_gradients))
+        in_a_step = max(self.step * (1 + self.needs_ds), self.step + self.dq_slice_columns if self.adds_dq else 0)
+        return MMA_M * (kept + in_a_step) // WARP
+
+    @property
+    def shared_bytes(self) -> int:
+        step_rows = self.stages * self.step
+        elements = self.rows * sum(map(self.columns, self.owned)) + step_rows * sum(map(self.columns, self.streamed))
+        floats = step_rows * len(self.streamed_terms)
+        if self.adds_dq:
+            elements += self.ds_stages * self.rows * self.step
+            floats += self.step * self.columns("k") * self.on_wgmma
+        return elements * self.dtype.size + floats * F32.size
+
+    @property
+    def ds_stages(self) -> int:
+        return 2 if self.on_wgmma else 1
+
+    @property
+    def name(self) -> str:
+        return "_".join(("attention", *self.gradients))
+
+    @property
+    def doc(self) -> str:
+        dims = f"head dim {self.dim}" if self.dim == self.v_dim else f"head dims {self.dim} and {self.v_dim}"
+        side = "keys" if self.owns_keys else "queries"
+        return f"Attention's {', '.join(self.gradients)} for {dims}. A block has {self.rows} {side}."
