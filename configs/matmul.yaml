@@ -10,6 +10,7 @@ cases:
   - {name: llama3-8b-down, m: 8192, n: 4096, k: 14336, trans_b: true}
   - {name: llama3-8b-weight-gradient, m: 4096, n: 4096, k: 8192, trans_a: true}
   - {name: llama3-8b-decode, m: 16, n: 28672, k: 4096, trans_b: true}
+  - {name: llama3-70b-key-decode, m: 16, n: 1024, k: 8192, trans_b: true}
   - {name: gpt2-logits, m: 8192, n: 50257, k: 768, trans_b: true, dtype: f16}
   - {name: gpt2-mlp-up, m: 8192, n: 3072, k: 768, trans_b: true, bias: true, activation: gelu-tanh}
   - {name: bert-large-mlp-up, m: 8192, n: 4096, k: 1024, trans_b: true, bias: true, activation: gelu, dtype: [f16, f32]}

@@ -53,6 +53,7 @@ PROBLEMS = {
         "conv2d --variant halo --dtype f16 --shape 64,40,40,3 --filter 7,7,64 --stride 2 --padding 3",
         "conv2d --variant halo --dtype bf16 --shape 2,19,19,40 --filter 5,5,40 --groups 40 --bias --activation silu",
         "matmul --variant mma --dtype i8 --m 70 --n 90 --k 200",
+        "matmul --variant mma --dtype f16 --m 1100 --n 3600 --k 392 --set splits=3 split_mode=last-wave",
         "matmul --variant mma --dtype f64 --m 70 --n 90 --k 200",
         "matmul --variant mma --dtype bf16 --b-dtype i8 --trans-b --m 70 --n 90 --k 208 --scale-b column",
     ],
@@ -60,6 +61,7 @@ PROBLEMS = {
     SM90_ON: [
         "softmax --variant cluster --rows 3 --cols 50257 --mask random",
         "softmax --variant cluster --rows 1 --cols 140001",  # held in shared memory
+        "matmul --variant mma --dtype bf16 --m 9 --n 1000 --k 4104 --bias --set splits=4 split_mode=cluster",
     ],
     SM90_ONLY: [
         "attention --variant wgmma --seq 200 --seq-kv 700 --head-dim 128",

@@ -124,6 +124,8 @@ BACKWARD_FENCES = setup_fence("backward_sm90") | {
     ("wgmma.fence.sync.aligned", "start > _warpgroup_product"): "and dQ too",
     ("wgmma.commit_group.sync.aligned", "_mainloop > _warpgroup_product"): "one wait covers dV and dK",
 }
+IN_TWO_PARTS = {"tile": Tile(16, 32, 32, 2, 16, 16), "splits": 2}
+NOT_STAGED = {("bar.sync", "gemm_sm80 > _consumer_wait"): "the last one: the parts have shared memory of their own"}
 KERNELS = [
     case("transpose", rows=67, cols=45, variant="naive"),
     case("transpose", rows=136, cols=200),
@@ -181,6 +183,12 @@ KERNELS = [
     case("matmul", dtype="f16", m=72, n=72, k=584, variant="wgmma").noting(spare=setup_fence("gemm_sm90")),
     case("matmul", dtype="f16", m=40, n=40, k=328, trans_b=True, alpha=0.5, **FUSED).noting(
         tuned=False, config={"splits": 2}
+    ),
+    case("matmul", dtype="f16", m=9, n=72, k=200, variant="mma", arch="sm_80").noting(
+        tuned=False, config={**IN_TWO_PARTS, "split_mode": "last-wave"}
+    ),
+    case("matmul", dtype="f16", m=9, n=40, k=200, variant="mma", arch="sm_90").noting(
+        tuned=False, spare=NOT_STAGED, config={**IN_TWO_PARTS, "split_mode": "cluster"}
     ),
     case("matmul", dtype="i8", m=40, n=40, k=400, variant="mma"),
     case("matmul", dtype="f64", m=40, n=40, k=100, trans_b=True, variant="mma"),

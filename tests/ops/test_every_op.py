@@ -69,7 +69,7 @@ def test_the_default_and_every_tuning_candidate(case):
 @pytest.mark.parametrize("case", [case for case in KERNELS if hasattr(case.job().config, "index_bits")], ids=str)
 def test_indices_of_64_bits(case):
     default = case.job()
-    is_refused = default.config.variant in ("wgmma", "halo")
+    is_refused = default.config.variant in ("wgmma", "halo") or getattr(default.config, "split_mode", "all") != "all"
     with pytest.raises(UnsupportedError, match="32-bit") if is_refused else nullcontext():
         check(Job.of(default.problem, default.target, replace(default.config, index_bits=64)))
 

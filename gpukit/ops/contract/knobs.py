@@ -6,9 +6,10 @@ from collections.abc import Callable
 from gpukit.ops.contract.heuristics.config import ContractConfig, ContractionTask
 from gpukit.ops.contract.heuristics.halo_tiles import filter_spec, tile_needs
 from gpukit.ops.contract.heuristics.operand_paths import WgmmaPaths
+from gpukit.ops.contract.heuristics.split_modes import split_mode_obstacle
 from gpukit.ops.contract.heuristics.warpgroup_tiles import ping_pong_obstacle
 from gpukit.ops.contract.kernels.halo_spec import HaloSpec
-from gpukit.ops.contract.kernels.spec import Tile
+from gpukit.ops.contract.kernels.spec import ALL_TILES, SPLIT_MODES, Tile
 from gpukit.ops.knobs import INDEX_BITS, SWITCH, Knob, Knobs, powers_of_two
 from gpukit.ptx.tensor_cores import mma_k
 from gpukit.targets import MAX_BLOCK_THREADS, VECTOR_BYTES, WARP
@@ -71,6 +72,7 @@ def _tiled(task: ContractionTask, config: ContractConfig) -> Knobs:
 def _mma(task: ContractionTask, config: ContractConfig) -> Knobs:
     tile = config.tile
     results = tile.own_rows * tile.own_columns
+    is_mode_refused = split_mode_obstacle(task.nest, task.target, config)
     own = Knobs.of(
         Knob("tile.rows", powers_of_two(16, 256)),
         Knob("tile.columns", powers_of_two(16, 256)),
@@ -79,6 +81,7 @@ def _mma(task: ContractionTask, config: ContractConfig) -> Knobs:
         Knob("tile.own_rows", powers_of_two(16, 128)),
         Knob("tile.own_columns", powers_of_two(16, 128)),
         Knob("repack", SWITCH),
+        Knob("split_mode", SPLIT_MODES, implied=ALL_TILES if is_mode_refused else None),
         needs={
             **_block_needs(tile, math.prod(tile.owners) * WARP),
             f"own_rows x own_columns to be at most {_MOST_WARP_RESULTS}": results <= _MOST_WARP_RESULTS,

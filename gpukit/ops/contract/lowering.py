@@ -63,7 +63,7 @@ class Lowering:
             block_scales=(block_scale(nest.left), block_scale(nest.right)),
             promotes=promotes(nest),
             epilogue=contraction.epilogue,
-            split_k=self.config.splits > 1,
+            split_k=self.config.split_k,
             steps_stay_in_line=step > 0 and len(nest.depth) > 1 and nest.extents[nest.depth[-1]] % step == 0,
         )
 

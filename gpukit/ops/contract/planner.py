@@ -18,11 +18,13 @@ from gpukit.ops.contract.heuristics.halo_tiles import configure_halo, halo_obsta
 from gpukit.ops.contract.heuristics.obstacles import mma_obstacle, simt_obstacle, wgmma_obstacle
 from gpukit.ops.contract.heuristics.operand_paths import WgmmaPaths, slow_for_mma
 from gpukit.ops.contract.heuristics.register_blocks import configure_direct, configure_naive
+from gpukit.ops.contract.heuristics.split_modes import mma_wave, split_mode_obstacle
 from gpukit.ops.contract.heuristics.warpgroup_tiles import configure_wgmma
 from gpukit.ops.contract.kernels import direct, split_k
 from gpukit.ops.contract.kernels.simt import gemm_simt
 from gpukit.ops.contract.kernels.sm80 import gemm_sm80
-from gpukit.ops.contract.kernels.spec import NestSpec, Tile
+from gpukit.ops.contract.kernels.spec import ALL_TILES, IN_CLUSTER, NestSpec, Tile
+from gpukit.ops.contract.last_wave import deal_tiles
 from gpukit.ops.contract.lowering import RESULTS, Lowering
 from gpukit.ops.contract.sm90_planner import plan_sm90
 from gpukit.ops.problem import require
@@ -72,7 +74,7 @@ def _plan_split_k(launcher: Launcher, lowering: Lowering, addresses: Addresses) 
     summing = launcher(partial_sums, addresses | {name: AddressOf(f"partial_{name}") for name in types})
 
     lanes = WARP if splits >= _MANY_SPLITS else 1
-    spec = replace(lowering.spec({}), name=f"{contraction.name}_merge", split_k=False)
+    spec = replace(lowering.spec({}), name=f"{contraction.name}_merge", split_k=None)
     arguments = {**lowering.arguments(), **addresses, "splits": splits}
     reducing = split_k.split_k_reduce(spec, lanes).launch(ceil_div(dense.count, split_k.THREADS // lanes), arguments)
     scratch = {f"partial_{name}": splits * dense.count * dtype.size for name, dtype in types.items()}
@@ -96,12 +98,16 @@ def _launch_direct(lowering: Lowering, addresses: Addresses) -> Launch:
     return built.launch(ceil_div(teams * splits, direct.THREADS // block.lanes), arguments)
 
 
+def _tiled_spec(lowering: Lowering) -> NestSpec:
+    nest = lowering.nest
+    widths = dict.fromkeys(nest.rows[-1:] + nest.columns[-1:] + nest.depth[-1:], VECTOR_BYTES)
+    return lowering.spec(widths, lowering.config.tile.depth)
+
+
 def _launch_tiles(build: Callable[[NestSpec, Tile], Built], lowering: Lowering, addresses: Addresses) -> Launch:
     """A block for each tile of each split."""
-    nest = lowering.nest
     tile = lowering.config.tile
-    widths = dict.fromkeys(nest.rows[-1:] + nest.columns[-1:] + nest.depth[-1:], VECTOR_BYTES)
-    built = build(lowering.spec(widths, tile.depth), tile)
+    built = build(_tiled_spec(lowering), tile)
     tiles, order = lowering.grouped_order()
     arguments = lowering.arguments() | lowering.split_k_arguments(tiles, tile.depth) | order | addresses
     return built.launch(tiles * lowering.config.splits, arguments)
@@ -118,7 +124,21 @@ def _plan_mma(task: ContractionTask, config: ContractConfig) -> Plan:
     if config.repack:
         padding = ChannelPadding.of(task)
         copies, task = (plan_padding(padding), padding.task) if padding else plan_repacking(task, slow_for_mma(task))
-    return copies + _plan(partial(_launch_tiles, gemm_sm80), task, config)
+    if config.split_k in (None, ALL_TILES) or task.is_empty:
+        return copies + _plan(partial(_launch_tiles, gemm_sm80), task, config)
+    return copies + _plan_split_tiles(task, config)
+
+
+def _plan_split_tiles(task: ContractionTask, config: ContractConfig) -> Plan:
+    """The modes of split-K in which the parts are dense tiles."""
+    need = split_mode_obstacle(task.nest, task.target, config)
+    require(not need, str(need))
+    lowering = Lowering(task.contraction, task.nest, task.target, config)
+    if config.split_k == IN_CLUSTER:
+        return Plan((_launch_tiles(partial(gemm_sm80, cluster=config.splits), lowering, dict(task.addresses)),))
+    spec = _tiled_spec(lowering)
+    dealt = deal_tiles(lowering, spec, mma_wave(task.nest, task.target, config.tile), {**task.addresses})
+    return Plan((gemm_sm80(spec, config.tile).launch(dealt.count, dealt.arguments),)) + dealt.merge
 
 
 def _plan_wgmma(task: ContractionTask, config: ContractConfig) -> Plan:

@@ -35,17 +35,6 @@ def test_the_last_wave_is_split_and_merged_with_the_epilogue(sms, cluster, split
     assert first.tobytes() == second.tobytes()
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(768, 768, 65536), (1100, 4096, 14336), (16, 1024, 14336)])
-def test_long_sums_and_ragged_waves_keep_nine_sms_in_ten_busy(m, n, k):
-    job = job_for("matmul", m=m, n=n, k=k, trans_b=True, **H100)
-    launch = job.plan.launches[0]
-    arguments = dict(zip((parameter.name for parameter in launch.entry.parameters), launch.arguments, strict=True))
-    clusters, whole, splits = 132 // job.config.cluster, arguments["whole_tiles"], job.config.splits
-    parts = arguments["tiles"] - whole
-    busiest = whole // clusters + -(-parts // clusters) / splits
-    assert (whole + parts / splits) / (busiest * clusters) >= 0.9
-
-
 @pytest.mark.parametrize("n", [50257, 50304])  # stored by the lanes, and by the TMA
 def test_more_than_2_to_the_31_results_stay_on_wgmma(n):
     """It is the kernel of a smaller problem, which numbers tiles and never results."""

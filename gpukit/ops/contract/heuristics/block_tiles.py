@@ -8,7 +8,9 @@ from gpukit.ops.contract.frontend.loop_nest import Group, LoopNest, StridedOpera
 from gpukit.ops.contract.frontend.semirings import SUM_PROD
 from gpukit.ops.contract.heuristics.config import ContractConfig, ContractionTask, promotes, splits_to_fill, tile_count
 from gpukit.ops.contract.heuristics.operand_paths import is_narrow, repacked_for_mma, repacking_pays_for_mma
-from gpukit.ops.contract.kernels.spec import Tile
+from gpukit.ops.contract.heuristics.skinny_tiles import SkinnyChooser, is_skinny
+from gpukit.ops.contract.heuristics.split_modes import busiest_sm, is_plain, two_fit_an_sm
+from gpukit.ops.contract.kernels.spec import LAST_WAVE, Tile
 from gpukit.sizes import ceil_div
 from gpukit.targets import BANK_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Feature
 from gpukit.tiles.indexing import index_bits
@@ -44,9 +46,11 @@ _STEM_TILE = Tile(256, 64, 32, 3, 64, 64)
 _FETCH_COST = {"tiled": 16, "mma": 32, "wgmma": 32}
 # What split-K's partial sums cost to store and merge, as so much more depth for each part.
 _MERGE_DEPTH = {"tiled": 32, "mma": 384}
+_MERGE_LAUNCH_COST = 5_000_000  # in the units of `step_cost`, for one term
+_MOST_LAST_WAVE_SPLITS = 8
+_LEAST_GAIN = 1.05  # that is worth a second kernel and its scratch
 # A block's warps all stop at its barriers. The tensor cores then idle, unless another block shares the SM.
 _LONE_BLOCK_COST = 1.3
-_MOST_PAIRED_WARPS = 4  # two blocks of more would not have registers enough
 _RESCAN_DEPTH = 256
 _FEWEST_STEPS = 8  # in one part of a split depth
 _REGISTERS = 216  # of 255, leaving some for what the estimate misses
@@ -72,6 +76,8 @@ def _rescan_pays(task: ContractionTask, splits: int) -> bool:
 
 
 def configure_mma(task: ContractionTask) -> ContractConfig:
+    if is_skinny(task):
+        return SkinnyChooser(task).ranked()[0]
     chooser = TileChooser(task, "mma", repack=repacking_pays_for_mma(task))
     nest = chooser.nest
     is_stem = chooser.repack and nest.sources[0].gathers and chooser.stored[0].size == 2
@@ -123,7 +129,10 @@ class TileChooser:
 
     def configure(self, tile: Tile) -> ContractConfig:
         bits = index_bits(self.nest.reach())
-        return ContractConfig(self.variant, tile, splits=self._splits(tile), index_bits=bits, repack=self.repack)
+        config = ContractConfig(self.variant, tile, splits=self._splits(tile), index_bits=bits, repack=self.repack)
+        if config.splits == 1 and (splits := self._last_wave_splits(tile)) > 1:
+            return replace(config, splits=splits, split_mode=LAST_WAVE)
+        return config
 
     def fitting(self) -> list[Tile]:
         """The tiles that fit the shared memory. If any fits the registers too, only those."""
@@ -175,8 +184,21 @@ class TileChooser:
         return splits_to_fill(self.nest, tile_count(self.nest, tile), blocks, _FEWEST_STEPS * tile.depth)
 
     def _two_fit_an_sm(self, tile: Tile) -> bool:
-        has_shared = self.target.blocks_with_shared(tile.pipeline_bytes(*self.stored)) >= 2
-        return has_shared and math.prod(tile.owners) <= _MOST_PAIRED_WARPS
+        return two_fit_an_sm(self.nest, self.target, tile)
+
+    def _last_wave_splits(self, tile: Tile) -> int:
+        has_waves = 0 < self.target.gpu.sms < tile_count(self.nest, tile)
+        if not (self.variant == "mma" and is_plain(self.nest) and has_waves):
+            return 1
+        return min(range(1, _MOST_LAST_WAVE_SPLITS + 1), key=lambda splits: self._busiest_depth(tile, splits))
+
+    def _busiest_depth(self, tile: Tile, splits: int) -> float:
+        """The depth that the busiest SM sums, with this split of the last wave, and with what a merge costs."""
+        depth = self.nest.count(self.nest.depth)
+        whole, parts = busiest_sm(self.nest, self.target, tile, splits)
+        summing = (whole + parts / splits) * depth
+        merging = parts * _MERGE_DEPTH["mma"] + _MERGE_LAUNCH_COST / step_cost(tile, "mma")
+        return summing if splits == 1 else (summing + merging) * _LEAST_GAIN
 
     def _time(self, tile: Tile) -> float:
         """A model of the busiest SM's time, in no particular unit."""
@@ -184,4 +206,6 @@ class TileChooser:
         sm_blocks = ceil_div(tile_count(self.nest, tile) * splits, self.target.gpu.sms)
         depth = self.nest.count(self.nest.depth) / splits + (_MERGE_DEPTH[self.variant] if splits > 1 else 0)
         is_alone = self.variant == "mma" and not (self._two_fit_an_sm(tile) and sm_blocks > 1)
-        return sm_blocks * depth * step_cost(tile, self.variant) * (_LONE_BLOCK_COST if is_alone else 1)
+        last_wave_splits = self._last_wave_splits(tile)
+        busiest = self._busiest_depth(tile, last_wave_splits) if last_wave_splits > 1 else sm_blocks * depth
+        return busiest * step_cost(tile, self.variant) * (_LONE_BLOCK_COST if is_alone else 1)

@@ -9,7 +9,7 @@ from gpukit.layouts import Layouts
 from gpukit.ops.contract.frontend.contraction import Contraction
 from gpukit.ops.contract.frontend.loop_nest import LoopNest
 from gpukit.ops.contract.kernels.halo_spec import HaloTile
-from gpukit.ops.contract.kernels.spec import RegisterBlock, Tile
+from gpukit.ops.contract.kernels.spec import ALL_TILES, LAST_WAVE, RegisterBlock, Tile
 from gpukit.ops.problem import Config
 from gpukit.plan import AddressOf
 from gpukit.sizes import ceil_div
@@ -46,6 +46,14 @@ class ContractConfig(Config):
     ping_pong: bool = False  # for wgmma: whether each consumer warpgroup takes whole tiles, in turn
     rescan: bool = False  # for tiled: whether winning indices are found in two passes
     halo: HaloTile = field(default_factory=HaloTile)  # for the variant of that name
+    split_mode: str = ALL_TILES  # for mma
+
+    @property
+    def split_k(self) -> str | None:
+        """Split-K's mode, if there is a split."""
+        if self.splits == 1:
+            return None
+        return LAST_WAVE if self.variant == "wgmma" else self.split_mode
 
     @property
     def on_tensor_cores(self) -> bool:

@@ -30,7 +30,7 @@ def repacking_pays(nest: LoopNest, name: str) -> bool:
     return nest.count(other_side) >= reuse and nest.products >= terms
 
 
-def _has_vectors(nest: LoopNest, name: str, along_depth: bool) -> bool:
+def has_vectors(nest: LoopNest, name: str, along_depth: bool) -> bool:
     """Whether cp.async can take 16 bytes at a time, along the depth or else along the source's other side."""
     operand = nest.operands[name]
     group = nest.sides(name)[along_depth]
@@ -49,10 +49,10 @@ def slow_for_mma(task: ContractionTask) -> tuple[str, ...]:
 
     def is_slow(name: str) -> bool:
         size = nest.operands[name].dtype.size
-        return size < 8 and not (_has_vectors(nest, name, True) or (size > 1 and _has_vectors(nest, name, False)))
+        return size < 8 and not (has_vectors(nest, name, True) or (size > 1 and has_vectors(nest, name, False)))
 
     candidates = [name for name in (nest.left, nest.right) if can_repack(nest, name) and not task.addresses]
-    slow = tuple(name for name in candidates if is_slow(name) and _has_vectors(repacked(nest, (name,)), name, True))
+    slow = tuple(name for name in candidates if is_slow(name) and has_vectors(repacked(nest, (name,)), name, True))
     return tuple(name for name in slow if repacking_pays(nest, name)) or slow
 
 
@@ -94,7 +94,7 @@ class WgmmaPaths:
         has_short_rows = len(nest.rows) > 1 and nest.extents[nest.rows[-1]] < WGMMA_M
         left_suits_tma = _suits_tma(nest.as_matrices(), nest.left) and not has_short_rows
         is_tf32 = nest.sources[0].dtype is F32  # which only the TMA rounds
-        gathers_left = not (left_suits_tma or is_tf32) and _has_vectors(nest, nest.left, along_depth=True)
+        gathers_left = not (left_suits_tma or is_tf32) and has_vectors(nest, nest.left, along_depth=True)
         by_tma = (nest.right,) if gathers_left else (nest.left, nest.right)
         unsuited = (name for name in by_tma if not _suits_tma(nest.as_matrices(gathers_left), name))
         names = tuple(name for name in unsuited if can_repack(nest, name) and not task.addresses)

@@ -5,20 +5,29 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from gpukit.dtypes import FP8S
 from gpukit.errors import UnsupportedError
 from gpukit.ops.contract.heuristics.block_tiles import TileChooser, configure_mma
-from gpukit.ops.contract.heuristics.config import ContractConfig, ContractionTask, splits_to_fill, tile_count
+from gpukit.ops.contract.heuristics.config import (
+    ContractConfig,
+    ContractionTask,
+    splits_to_fill,
+    team_count,
+    tile_count,
+)
 from gpukit.ops.contract.heuristics.halo_tiles import halo_candidates, halo_obstacle, ranked_tiles
-from gpukit.ops.contract.heuristics.obstacles import mma_obstacle, wgmma_obstacle
+from gpukit.ops.contract.heuristics.obstacles import mma_obstacle, simt_obstacle, wgmma_obstacle
 from gpukit.ops.contract.heuristics.operand_paths import WgmmaPaths, repacked_for_mma, repacking_pays
 from gpukit.ops.contract.heuristics.register_blocks import RegisterBlockChooser, configure_direct
+from gpukit.ops.contract.heuristics.skinny_tiles import FULL, SkinnyChooser, is_skinny
 from gpukit.ops.contract.heuristics.warpgroup_tiles import (
     MOST_SPLITS,
     WARPGROUP_TILES,
     configure_wgmma,
     wgmma_candidates,
 )
-from gpukit.ops.contract.kernels.spec import RegisterBlock
+from gpukit.ops.contract.kernels import direct
+from gpukit.ops.contract.kernels.spec import IN_CLUSTER, RegisterBlock
 from gpukit.sizes import ceil_div
 from gpukit.tiles.reg import MMA_N
 
@@ -31,6 +40,7 @@ class _Smallest(NamedTuple):
 
 # The smallest problems for which shared memory pays.
 _SMALLEST = {"tiled": _Smallest(8, 512, 8), "mma": _Smallest(2, 128, 8)}
+_MOSTLY_IDLE = 0.4  # of the SMs
 _HALO_TERMS = 2**22  # a smaller problem takes little longer than its launch, and the other kernels compile sooner
 _HALO_SIDE = 4  # pixels. A smaller result would leave most of a tile empty
 _HALO_REUSE = 3  # reads of each pixel, that repay a patch
@@ -68,8 +78,25 @@ def _general_variants(task: ContractionTask) -> list[str]:
     rows, columns, depth = map(nest.count, (nest.rows, nest.columns, nest.depth))
     smallest = _SMALLEST[variant]
     if min(rows, columns) < smallest.side or rows * columns < smallest.area or depth < smallest.depth:
-        return ["direct", variant]
-    return [variant] if wgmma_obstacle(task) or _wastes_wgmma(task) else ["wgmma"]
+        return ["mma"] if not need and _is_vector_for_clusters(task) else ["direct", variant]
+    return [variant] if wgmma_obstacle(task) or _wastes_wgmma(task) or _is_better_skinny(task) else ["wgmma"]
+
+
+def _is_better_skinny(task: ContractionTask) -> bool:
+    """Whether mma's narrow tiles fill the GPU where wgmma's would leave SMs idle, or need a second kernel."""
+    if not is_skinny(task) or task.nest.sources[0].dtype in FP8S:  # which Hopper's mma.sync widens to f16
+        return False
+    filled = tile_count(task.nest, configure_wgmma(task).tile) / task.target.gpu.sms
+    return filled < _MOSTLY_IDLE or (filled < FULL and SkinnyChooser(task).reaches_the_floor())
+
+
+def _is_vector_for_clusters(task: ContractionTask) -> bool:
+    """Whether direct would leave SMs idle, or need a second kernel, where a cluster could split the depth."""
+    if not is_skinny(task) or task.nest.sources[0].dtype in FP8S:
+        return False
+    config = configure_direct(task)
+    filled = team_count(task.nest, config.block) * config.block.lanes / direct.THREADS / task.target.gpu.sms
+    return (filled < FULL or config.splits > 1) and configure_mma(task).split_k == IN_CLUSTER
 
 
 def _wastes_wgmma(task: ContractionTask) -> bool:
@@ -103,6 +130,11 @@ def contraction_candidates(task: ContractionTask, default: ContractConfig) -> It
         yield chooser.configure(chooser.best())
     if default.variant == "mma" and not wgmma_obstacle(task):
         yield configure_wgmma(task)
+    if default.variant == "mma" and is_skinny(task):
+        yield from SkinnyChooser(task).ranked()
+        if not task.nest.rows and not simt_obstacle(task):
+            yield configure_direct(task)
+        return
     if default.variant == "direct":
         yield from _other_blocks(RegisterBlockChooser(task), default.block)
     else:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gpukit.dtypes import I32, I64, U32, DType
 from gpukit.ops.contract.frontend.loop_nest import Group
 from gpukit.ops.contract.kernels.accumulation import accumulation
-from gpukit.ops.contract.kernels.spec import NestSpec, OperandSpec, Steps
+from gpukit.ops.contract.kernels.spec import ALL_TILES, IN_CLUSTER, NestSpec, OperandSpec, Steps
 from gpukit.ptx.builder import Kernel
 from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Condition, Value, Var, minimum, select
@@ -30,9 +30,10 @@ class Position:
 class SplitK:
     """The range of the depth that is summed here. With split-K, other blocks sum the other ranges."""
 
-    index: Value | None  # None where there is no split
+    index: Value | None  # of the copy of the output that takes these sums, if each part has one
     start: Value
     stop: Value
+    part: Value | None = None  # where only the last wave is split: a number among its parts, or negative before it
 
     def unguarded_end(self, step: int, inside: Condition) -> Value:
         """Steps that start below this need no guard. There are none unless the tile's reads are `inside`."""
@@ -106,12 +107,30 @@ class ContractionKernel:
 
     def split_k(self, number: Value) -> tuple[Value, SplitK]:
         """From a block's or a team's number: that of its tile, and its range of the depth."""
+        k = self.k
         if not self.spec.split_k:
-            return number, SplitK(None, self.k.constant(0, self.index), self.total("depth"))
-        split, tile = self.divisor("split_tiles", "tiles to each part of the depth").divide(number)
+            return number, SplitK(None, k.constant(0, self.index), self.total("depth"))
+        if self.spec.split_k == IN_CLUSTER:
+            return number // k.cluster, SplitK(None, *self._part_of_depth(k.cluster_rank))
+        if self.spec.split_k == ALL_TILES:
+            split, tile = self._split_and_tile(number)
+            return tile, SplitK(split, *self._part_of_depth(split))
+
+        whole_tiles = self.parameter("whole_tiles", "that come before the split ones")
+        part = number - whole_tiles
+        split, tile = self._split_and_tile(part)
+        start, stop = self._part_of_depth(split)
+        is_whole = part < 0
+        depth = SplitK(None, select(is_whole, 0, start), select(is_whole, self.total("depth"), stop), part)
+        return select(is_whole, number, whole_tiles + tile), depth
+
+    def _split_and_tile(self, number: Value) -> tuple[Value, Value]:
+        return self.divisor("split_tiles", "tiles to each part of the depth").divide(number)
+
+    def _part_of_depth(self, split: Value) -> tuple[Value, Value]:
         length = self.parameter("split_depth")
         start = split * length
-        return tile, SplitK(split, start, minimum(start + length, self.total("depth")))
+        return start, minimum(start + length, self.total("depth"))
 
     def grouped_tile(
         self, number: Value, rows: int, columns: int, spares_last: bool = False

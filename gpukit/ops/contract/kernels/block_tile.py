@@ -165,7 +165,8 @@ class BlockTile:
         k = kernel.k
         spec = kernel.spec
         number, split = kernel.split_k(k.block.to(kernel.index))
-        self.origin = TileOrigin(*kernel.grouped_tile(number, tile.rows, tile.columns), split)
+        corner = kernel.grouped_tile(number, tile.rows, tile.columns, spares_last=split.part is not None)
+        self.origin = TileOrigin(*corner, split)
         k.exit(self.origin.first_row >= kernel.total("rows"))
         self.memory = k.shared("tiles", U8, max(tile.pipeline_bytes(*stored), epilogue_bytes))
 

@@ -11,7 +11,8 @@ from gpukit.dtypes import DType
 from gpukit.ops.contract.kernels.base import ContractionKernel
 from gpukit.ops.contract.kernels.block_tile import GRID, BlockTile
 from gpukit.ops.contract.kernels.promotion import Promotion
-from gpukit.ops.contract.kernels.spec import NestSpec, Tile
+from gpukit.ops.contract.kernels.spec import LAST_WAVE, NestSpec, Tile
+from gpukit.ops.contract.kernels.split_k import ClusterMerge, store_part
 from gpukit.ops.contract.kernels.staged_store import ResultLayout, staging_bytes, store_results
 from gpukit.ptx.builder import Built
 from gpukit.ptx.tensor_cores import OPERAND_TYPES, mma_k
@@ -48,13 +49,16 @@ class _WarpTile:
 
 
 @functools.cache
-def gemm_sm80(spec: NestSpec, tile: Tile) -> Built:
+def gemm_sm80(spec: NestSpec, tile: Tile, cluster: int = 1) -> Built:
+    """The blocks of a `cluster` share a tile, and split its depth."""
     warps_down, warps_across = tile.owners
     how = f"on the tensor cores, in tiles of {tile.rows} x {tile.columns} x {tile.depth}"
-    kernel = ContractionKernel(spec, warps_down * warps_across * WARP, how, GRID, registers=255)
+    grid = "whole_tiles + split_tiles * the parts of the depth" if spec.split_k == LAST_WAVE else GRID
+    kernel = ContractionKernel(spec, warps_down * warps_across * WARP, how, grid, registers=255, cluster=cluster)
     k = kernel.k
     stored = spec.left.dtype, spec.right.dtype
     block = BlockTile(kernel, tile, stored, True, staging_bytes(spec, tile, _QUADS * warps_down))
+    merge = ClusterMerge(kernel, tile) if cluster > 1 else None
     warp = _WarpTile(block, k.warp // warps_across * tile.own_rows, k.warp % warps_across * tile.own_columns)
 
     k.phase("Fetch the first tiles")
@@ -65,6 +69,24 @@ def gemm_sm80(spec: NestSpec, tile: Tile) -> Built:
 
     k.phase("Epilogue")
     pipeline.drain()
+    sums = acc.map(lambda value: value.to(spec.working))
+    if merge:
+        merge.send(sums, warp.row, warp.column)
+        merge.store(block.origin)
+    elif (part := block.origin.split.part) is None:
+        _store_whole(warp, sums)
+    else:
+        with k.when(part < 0):
+            _store_whole(warp, sums)
+        with k.otherwise():
+            store_part(kernel, tile, block.origin, sums, warp.row, warp.column)
+    return k.finish()
+
+
+def _store_whole(warp: _WarpTile, sums: RegTile) -> None:
+    k = warp.block.kernel.k
+    tile = warp.block.tile
+    warps_down, warps_across = tile.owners
 
     def row_of(quad: Value, index: int) -> Value:
         return quad // _QUADS * tile.own_rows + quad % _QUADS + _QUADS * index
@@ -78,8 +100,7 @@ def gemm_sm80(spec: NestSpec, tile: Tile) -> Built:
         run=MMA_N // QUAD,
         lanes_in_row=QUAD,
     )
-    store_results(block, [(value.to(spec.working),) for row in acc.rows for value in row], layout)
-    return k.finish()
+    store_results(warp.block, [(value,) for row in sums.rows for value in row], layout)
 
 
 def _mainloop(warp: _WarpTile, pipeline: CpAsyncPipeline) -> RegTile:

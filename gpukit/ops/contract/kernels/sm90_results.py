@@ -5,17 +5,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
-from gpukit.dtypes import I32, I64
+from gpukit.dtypes import I32
 from gpukit.ops.contract.kernels.base import ContractionKernel, Position
 from gpukit.ops.contract.kernels.epilogue import declare_scalars, epilogue, scale
 from gpukit.ops.contract.kernels.operand_view import OperandView
 from gpukit.ops.contract.kernels.promotion import own_places
 from gpukit.ops.contract.kernels.sm90_work import Work
 from gpukit.ops.contract.kernels.spec import Tile
+from gpukit.ops.contract.kernels.split_k import store_part
 from gpukit.ptx.values import Value
-from gpukit.ptx.vectors import WORD_BYTES, Vector
+from gpukit.ptx.vectors import WORD_BYTES
 from gpukit.targets import WARP
-from gpukit.tiles.reg import MMA_M, QUAD, RegTile, accumulator_column, accumulator_first_column, accumulator_row
+from gpukit.tiles.reg import MMA_M, QUAD, RegTile
 from gpukit.tiles.smem import SmemTile, panel_columns
 from gpukit.tiles.tma import PanelBuffers, TmaStore
 
@@ -57,14 +58,15 @@ class WarpResults:
     def store(self, accs: Sequence[RegTile], work: Work, warp: Value, warp_rows: Sequence[Value]) -> None:
         k = self.kernel.k
         k.phase("Epilogue")
+        part = work.origin.split.part
         width = self._slice_width(len(accs))
         for acc, warp_row in zip(accs, warp_rows, strict=True):
             sums = acc.map(lambda value: value.to(self.kernel.spec.working))
-            with k.when(None if work.part is None else work.part < 0):
+            with k.when(None if part is None else part < 0):
                 self._store_whole(sums, work, warp, warp_row, width)
-            if work.part is not None:
+            if part is not None:
                 with k.otherwise():
-                    self._store_part(sums, work, work.part, warp_row)
+                    store_part(self.kernel, self.tile, work.origin, sums, warp_row)
 
     def _slice_width(self, accumulators: int) -> int:
         """Given the activations of a whole wide tile, ptxas starts more exponentials than it has registers for. So
@@ -129,18 +131,3 @@ class WarpResults:
                     piece = buffer.vectors.element(zero, k.lane * width, down, across).load_vector(width)
                     pointer, exists = views[position].address({**steps, own_column.fastest: first + across})
                     pointer.store(piece, exists)
-
-    def _store_part(self, sums: RegTile, work: Work, part: Value, warp_row: Value) -> None:
-        """Each part has a dense tile of its own in scratch. Four lanes fill a sector, so it needs no staging."""
-        kernel = self.kernel
-        k = kernel.k
-        tile = self.tile
-        own_row = warp_row + accumulator_row(k, 0)
-        first_row = (part * k.cluster + k.cluster_rank) * tile.rows + own_row
-        first = k.output("partial_y", sums.dtype, vector=2) + first_row.to(I64) * tile.columns
-        first += accumulator_first_column(k)
-        rows_left = kernel.total("rows") - work.origin.first_row - own_row
-        for down, row in zip((0, MMA_M // 2), sums.rows, strict=True):
-            for index in range(0, len(row), 2):
-                pair = Vector.pack(row[index : index + 2], sums.dtype)
-                (first + down * tile.columns + accumulator_column(index)).store(pair, rows_left > down)

@@ -13,6 +13,12 @@ from gpukit.targets import Target
 
 Steps = Mapping[str, int]  # constant distances along axes
 
+# Split-K's modes: which tiles are cut along the depth, and what adds their parts.
+ALL_TILES = "all"  # a second kernel
+LAST_WAVE = "last-wave"  # a second kernel, for those tiles only
+IN_CLUSTER = "cluster"  # the blocks of a tile are a cluster, and send one another their parts
+SPLIT_MODES = ALL_TILES, LAST_WAVE, IN_CLUSTER
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -108,7 +114,7 @@ class NestSpec:
     block_scales: tuple[OperandSpec | None, OperandSpec | None]  # of left and right, which change along the depth
     promotes: bool  # on the tensor cores: see `promotion`
     epilogue: Epilogue
-    split_k: bool  # whether the results are the partial sums of one part of the depth
+    split_k: str | None  # its mode. With ALL_TILES, the results are the partial sums of one part of the depth
     steps_stay_in_line: bool = False  # whether a step's length divides the depth's fastest axis
 
     @property
