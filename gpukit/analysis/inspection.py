@@ -30,7 +30,7 @@ _CLASS_BY_FAMILY = {
     **dict.fromkeys(("integer", "logic", "comparison"), "integer and logic"),
     **dict.fromkeys(("moves", "conversion", "load_store"), "move and convert"),
     **dict.fromkeys(("barriers", "mbarriers", "async_copy", "bulk_copy", "clusters", "warpgroup"), "barrier and wait"),
-    **dict.fromkeys(("control", "register_pool"), "control"),
+    **dict.fromkeys(("control", "register_pool", "system_calls"), "control"),
     "floating": "floating point",
     "matrix": "tensor core",
     "warp": "shuffle and vote",

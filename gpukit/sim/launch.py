@@ -1,8 +1,8 @@
 """Runs one launch, a batch of blocks at a time. It alone connects the engine to its observers."""
 
 import functools
+import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -20,8 +20,8 @@ from gpukit.sim.engine.program import Program
 from gpukit.sim.engine.regions import AddressSpace, Region
 from gpukit.sim.engine.scheduler import Order
 from gpukit.sim.engine.threads import Geometry
-from gpukit.sim.launch_checks import check_launch, cluster_shape
-from gpukit.sim.linker.linking import link
+from gpukit.sim.launch_checks import MAX_CLUSTER, check_launch, cluster_shape
+from gpukit.sim.linker.loading import LoadedModule
 from gpukit.sim.sanitizer.checks import make_sanitizer
 from gpukit.sim.sanitizer.shadow import Shadow
 
@@ -37,6 +37,7 @@ class Options:
     max_steps: int = DEFAULT_MAX_STEPS  # instructions that one batch may issue
     batch_threads: int = 16384  # fewer pay too much to Python, and more fall out of the cache
     bit_exact: bool = False  # mma and wgmma round as the tensor cores of the PTX's target do, which is slow
+    max_cluster: int = MAX_CLUSTER  # blocks
 
 
 @dataclass(frozen=True)
@@ -49,15 +50,35 @@ class Simulation:
     finished: bool  # false if a fault stopped it, so that its outputs mean nothing
     thread_instructions: int
     counters: Counters | None
+    printed: bytes = b""  # by printf
+    touched: Sequence[Region] = ()  # the global memory that it read or wrote, and the .const variables that it read
 
 
 class GlobalMemory(AddressSpace):
-    """What outlives a launch: the buffers, which are its `regions`, and each module's own variables."""
+    """What outlives a launch: its `regions` are the buffers, and the variables of the loaded modules."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.module_variables: defaultdict[str, dict[str, Region]] = defaultdict(dict)  # by PTX text, then by name
+        self._module_numbers = itertools.count()
+        self._modules: dict[str, LoadedModule] = {}  # by PTX text
         self.last_shadows: list[Shadow] = []
+
+    def load(self, ptx: str, path: str = "") -> LoadedModule:
+        """Each load has its own copy of the module's variables. `path` is for messages."""
+        module = LoadedModule(ptx, path, next(self._module_numbers))
+        for region in module.variables.values():
+            self.add(region)
+        return module
+
+    def unload(self, module: LoadedModule) -> None:
+        for region in module.variables.values():
+            self.remove(region)
+
+    def module_of(self, entry: Entry) -> LoadedModule:
+        """For callers that load nothing themselves. Kernels with the same PTX text are of one module."""
+        if entry.ptx not in self._modules:
+            self._modules[entry.ptx] = self.load(entry.ptx, entry.path)
+        return self._modules[entry.ptx]
 
     def update_defined_bytes(self) -> None:
         """Note which bytes the last launch wrote. This waits for the next launch, since often there is none."""
@@ -74,18 +95,19 @@ def simulate(
     options: Options,
     on_blocks: Callable[[int], None] = lambda blocks: None,
     extra_observers: Sequence[Observer] = (),
+    module: LoadedModule | None = None,
 ) -> Simulation:
     """Run `entry` on the buffers of `device`. `arguments` has the bytes of each parameter.
 
     `on_blocks` is called after each batch, with the number of its blocks.
     """
     _keep_freed_memory()
-    program = link(entry.ptx, entry.name, entry.path)
-    geometry = replace(geometry, cluster=cluster_shape(program, geometry.grid))
+    module = module or device.module_of(entry)
+    program = module.link(entry.name, in_clusters=geometry.cluster_blocks > 1)
+    geometry = replace(geometry, cluster=cluster_shape(program, geometry, options.max_cluster))
     check_launch(program, geometry, arguments)
     batch_blocks = _batch_blocks(program, geometry, options.batch_threads)
-    module_variables = device.module_variables[entry.ptx]
-    spaces = allocate_spaces(program, geometry, batch_blocks, arguments, device.regions, module_variables)
+    spaces = allocate_spaces(program, geometry, batch_blocks, arguments, device.regions, module.storage)
     log = FindingLog(entry, program, geometry)
 
     device.update_defined_bytes()
@@ -109,11 +131,17 @@ def simulate(
     except Fault:
         finished = False
     device.last_shadows = [shadow for shadow in sanitizer.shadows.values() if not shadow.is_shared]
-    return Simulation(entry, program, log.findings, finished, thread_instructions, counters)
+    touched = [region for region in memory.touched if region.space == "global"]
+    constants = {region.name for region in memory.touched if region.space == "const"}
+    touched += [module.variables[name] for name in constants & module.variables.keys()]
+    printed = b"".join(launch.printed)
+    return Simulation(entry, program, log.findings, finished, thread_instructions, counters, printed, touched)
 
 
 def _batch_blocks(program: Program, geometry: Geometry, batch_threads: int) -> int:
     """How many blocks run together. It is a whole number of clusters, and at least one."""
+    if geometry.cooperative:
+        return math.prod(geometry.grid)
 
     def declared_bytes(space: str) -> int:
         return sum(variable.size or 0 for variable in program.variables if variable.space == space)

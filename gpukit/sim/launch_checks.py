@@ -14,6 +14,7 @@ from gpukit.targets import SM_REGISTERS, TARGETS
 from gpukit.tensor_maps import MAP_ALIGN, MAP_BYTES
 
 MAX_CLUSTER = 8  # blocks; more needs an attribute that is not portable
+_MAX_COOPERATIVE_THREADS = 2**19  # more than any GPU holds at once
 
 
 def _dim3(extents: Sequence[int]) -> Dim3:
@@ -22,16 +23,20 @@ def _dim3(extents: Sequence[int]) -> Dim3:
     return x, y, z
 
 
-def cluster_shape(program: Program, grid: Dim3) -> Dim3:
-    """The shape that the kernel gives its clusters, which must divide the grid."""
+def cluster_shape(program: Program, geometry: Geometry, max_cluster: int = MAX_CLUSTER) -> Dim3:
+    """The shape that the launch or the kernel gives its clusters, which must divide the grid."""
     name = program.function.name
     directives = program.function.directives
-    if "explicitcluster" in directives and "reqnctapercluster" not in directives:
+    grid = geometry.grid
+    shape = _dim3(directives.get("reqnctapercluster", geometry.cluster))
+    if geometry.explicit_cluster and shape != geometry.cluster:
+        raise InputError(f"kernel {name} needs clusters of {list(shape)}, not {list(geometry.cluster)}")
+    if "explicitcluster" in directives and "reqnctapercluster" not in directives and not geometry.explicit_cluster:
         raise InputError(f"kernel {name} must run in clusters, and has no .reqnctapercluster to give their shape")
-    shape = _dim3(directives.get("reqnctapercluster", ()))
     size = math.prod(shape)
-    if not 1 <= size <= MAX_CLUSTER:
-        raise InputError(f"kernel {name} has clusters of {size} blocks, and a launch allows 1 to {MAX_CLUSTER}")
+    most = min((max_cluster, *directives.get("maxclusterrank", ())))
+    if not 1 <= size <= most:
+        raise InputError(f"kernel {name} has clusters of {size} blocks, and a launch allows 1 to {most}")
     if any(blocks % each for blocks, each in zip(grid, shape, strict=True)):
         raise InputError(f"kernel {name} has clusters of {list(shape)}, and grid {list(grid)} is no multiple of that")
     return shape
@@ -52,6 +57,9 @@ def check_launch(program: Program, geometry: Geometry, arguments: Sequence[bytes
     largest = function.directives.get("maxntid")
     if largest and math.prod(geometry.block) > math.prod(largest):
         raise InputError(f"kernel {name} allows at most {math.prod(largest)} threads in a block")
+    threads = math.prod(geometry.grid) * geometry.padded_threads
+    if geometry.cooperative and threads > _MAX_COOPERATIVE_THREADS:
+        raise InputError(f"a cooperative launch of {threads} threads is more than any GPU holds at once")
     registers = registers_at_entry(program) * round_up(geometry.padded_threads, WARPGROUP)
     if registers > SM_REGISTERS:
         raise InputError(f"kernel {name} starts with {registers} registers, and an SM has {SM_REGISTERS}")

@@ -195,7 +195,7 @@ def source_line(module, mark):
     return None if module.build == "plain" else f"{SOURCE}:{line_of(SOURCE.read_text(), mark)}"
 
 
-def test_printf_is_skipped_and_a_failed_assertion_is_a_trap(module):
+def test_a_failed_assertion_is_a_trap(module):
     x, y = np.arange(64, dtype="i4"), output(64, "i4")
     module.run("checked_copy", 2, 32, x, y)
     assert np.array_equal(y.array, x)
@@ -203,6 +203,7 @@ def test_printf_is_skipped_and_a_failed_assertion_is_a_trap(module):
     [finding] = module.findings(module.launch("checked_copy", 2, 32, x, y))
     [site] = finding.sites
     assert (finding.kind, site.block, site.thread) == ("trap", (1, 0, 0), (5, 0, 0))
+    assert finding.message.endswith("assertion: value >= 0")
     assert site.source == source_line(module, "asserts")
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -32,6 +32,7 @@ class LaunchState:
     order: Order
     max_steps: int
     bit_exact: bool
+    printed: list[bytes] = field(default_factory=list)  # by each printf so far
 
 
 class Batch:

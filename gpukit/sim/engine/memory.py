@@ -13,6 +13,7 @@ from gpukit.sim.engine.finding_log import FindingLog
 from gpukit.sim.engine.program import Program
 from gpukit.sim.engine.regions import (
     GENERIC_WINDOWS,
+    GRID_WORKSPACE,
     ITEMS,
     RESERVED_SHARED,
     WINDOW_BYTES,
@@ -36,19 +37,27 @@ def allocate_spaces(
     batch_blocks: int,
     arguments: Sequence[bytes],
     buffers: Sequence[Region],
-    module_variables: dict[str, Region],
+    lasting: dict[PlacedVariable, Region],
 ) -> StateSpaces:
-    """Every state space of a launch. The module's .global variables outlive it, in `module_variables`."""
+    """Every state space of a launch. The .global and .const variables outlive it, in `lasting`."""
     spaces = {space: AddressSpace() for space in ("global", *GENERIC_WINDOWS)}
     spaces["global"].regions += buffers
+    if geometry.cooperative:
+        workspace = PlacedVariable("the grid barrier", "global", GRID_WORKSPACE, VECTOR_BYTES)
+        spaces["global"].add(_new_region(workspace, VECTOR_BYTES, b"", 0))
     copies = {"shared": batch_blocks, "local": batch_blocks * geometry.padded_threads}
     for position, variable in enumerate(program.variables):
-        initial = arguments[position] if position < len(arguments) else variable.initial
-        size = geometry.dynamic_shared_bytes if variable.size is None else variable.size
-        region = _new_region(variable, size, initial, copies.get(variable.space, 0))
-        if variable.space == "global":
-            region = module_variables.setdefault(variable.name, region)
-            region.base = variable.address
+        region = lasting.get(variable)
+        if region is None:
+            initial = arguments[position] if position < len(arguments) else variable.initial
+            size = geometry.dynamic_shared_bytes if variable.size is None else variable.size
+            region = _new_region(variable, size, initial, copies.get(variable.space, 0))
+            if variable.space == "global":  # one that a function declares
+                lasting[variable] = region
+        elif variable.space == "const":
+            region = Region(variable.name, "const", variable.address, region.size, region.data, writable=False)
+        elif spaces["global"].nearest(region.base) is region:  # it is among the buffers
+            continue
         spaces[variable.space].add(region)
     return spaces
 
@@ -86,6 +95,7 @@ class Memory:
         self.log = log
         self.observer = observer
         self.changes = 0  # rises whenever memory may have changed, which tells the watchdog of progress
+        self.touched: set[Region] = set()  # by any access so far
         self._batch_blocks = 0
         self._shared_starts: dict[Region, Array] = {}  # for every thread of a batch of that size
 
@@ -133,6 +143,7 @@ class Memory:
         for access in accesses:
             access.strong = strong
             region = access.region
+            self.touched.add(region)
             if owners is not None and region.space == "shared":
                 access.offsets = access.offsets + owners[access.positions] * region.pitch
             elif region.pitch:

@@ -15,6 +15,8 @@ GENERIC_WINDOWS = {
 }
 FUNCTIONS = 1 << 54  # the first address for function pointers, which have no memory behind them
 MODULE_GLOBALS = 1 << 55  # the first address for a module's .global variables
+MODULE_SPACING = 1 << 36  # from one loaded module's variables to the next one's
+GRID_WORKSPACE = (1 << 56) - MODULE_SPACING  # the driver's memory for the grid barrier of a cooperative launch
 # Cooperative groups keep their scratch in shared memory that the driver reserves, and set it up bit by bit.
 RESERVED_SHARED = "%reserved_smem_offset_1"
 # The dtype that moves one access as a single item, by the size of the access in bytes.

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpukit.dtypes import BF16, Array
 from gpukit.ptx import ir
+from gpukit.sim.engine.regions import GRID_WORKSPACE
 from gpukit.sim.engine.threads import Geometry, Threads, coordinate
 from gpukit.targets import WARP
 
@@ -76,5 +77,8 @@ SPECIAL_REGISTERS: dict[str, _Special] = {
     "%lanemask_ge": lambda geometry, block, thread: -1 << thread % WARP,
     "%lanemask_gt": lambda geometry, block, thread: -2 << thread % WARP,
     "%dynamic_smem_size": lambda geometry, block, thread: geometry.dynamic_shared_bytes,
+    # Cooperative groups find the grid barrier here, and trap if there is none.
+    "%envreg1": lambda geometry, block, thread: GRID_WORKSPACE >> 32 if geometry.cooperative else 0,
+    "%envreg2": lambda geometry, block, thread: GRID_WORKSPACE % 2**32 if geometry.cooperative else 0,
     "WARP_SZ": lambda geometry, block, thread: WARP,
 }

@@ -31,6 +31,8 @@ class Geometry:
     block: Dim3
     dynamic_shared_bytes: int = 0
     cluster: Dim3 = (1, 1, 1)
+    explicit_cluster: bool = False  # the launch gives the cluster's shape, and need not leave it to the kernel
+    cooperative: bool = False  # all blocks run at once, so they can wait for each other
 
     @cached_property
     def warps(self) -> int:

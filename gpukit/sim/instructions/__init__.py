@@ -20,6 +20,7 @@ from gpukit.sim.instructions import (
     mbarriers,
     moves,
     register_pool,
+    system_calls,
     warp,
     warpgroup,
 )
@@ -28,4 +29,5 @@ from gpukit.sim.instructions import (
 FAMILIES = (
     *(integer, logic, floating, comparison, conversion, moves, load_store, atomics),
     *(async_copy, bulk_copy, matrix, warpgroup, warp, control, barriers, mbarriers, clusters, register_pool),
+    system_calls,
 )

@@ -1,7 +1,7 @@
 """Control flow
 
 `call` is inlined when a kernel is linked, so it needs a function defined in the module, and no recursion.
-It may go through a pointer. A call to `printf` does nothing, and a failed `assert` is a `trap`.
+It may go through a pointer.
 """
 
 import numpy as np
@@ -49,7 +49,10 @@ def exit_threads(ins: Decoder) -> Step:
 @form("trap")
 def trap(ins: Decoder) -> Step:
     def step(batch: Batch, threads: Threads) -> None:
-        batch.fault("trap", "the kernel trapped or failed an assertion", "trap", threads.index)
+        message = "the kernel trapped"
+        if "%envreg1" in batch.program.specials and not batch.geometry.cooperative:
+            message += "; its grid.sync() needs a cooperative launch"
+        batch.fault("trap", message, "trap", threads.index)
 
     return step
 

@@ -30,7 +30,6 @@ _UNSUPPORTED_SPECIAL_REGISTERS = (
     *("%clock", "%globaltimer", "%smid", "%nsmid", "%nwarpid", "%gridid", "%envreg", "%pm"),
     *("%is_explicit_cluster", "%reserved_smem", "%total_smem", "%aggr_smem", "%current_graph"),
 )
-_NAME_WORDS = 5  # the most that a name such as cp.async.wait_group may have
 _MAX_PENDING_GROUPS = 2**30  # more than a launch can commit, and small enough for int32
 
 
@@ -69,18 +68,22 @@ class _Opcode(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _match(opcode: str) -> _Opcode:
-    words = opcode.split(".")
-    length = next((n for n in range(_NAME_WORDS, 0, -1) if ".".join(words[:n]) in FORMS), 0)
-    name = ".".join(words[:length])
-    types = tuple(word for word in words[length:] if word in ir.TYPE_BITS)
-    modifiers = tuple(word for word in words[length:] if word not in ir.TYPE_BITS)
-    options = {re.sub(r"^m64n\d+", "m64nN", word) for word in modifiers}  # wgmma has too many shapes to list
-    rows = (
-        row
-        for row in FORMS.get(name, ())
-        if len(types) == row.type_count and set(types) <= set(row.types) and options <= set(row.options)
-    )
-    return _Opcode(name, types, modifiers, next(rows, None))
+    """The longest name that has a row for the other words. Words may come in any order, as in vote.ballot.sync."""
+    first, *rest = opcode.split(".")
+    names = [name.split(".") for name in FORMS if name.partition(".")[0] == first]
+    for name in sorted(names, key=lambda name: (name[1:] != rest[: len(name) - 1], -len(name))):
+        words = list(rest)
+        if not set(name[1:]) <= set(words):
+            continue
+        for word in name[1:]:
+            words.remove(word)
+        types = tuple(word for word in words if word in ir.TYPE_BITS)
+        modifiers = tuple(word for word in words if word not in ir.TYPE_BITS)
+        options = {re.sub(r"^m64n\d+", "m64nN", word) for word in modifiers}  # wgmma has too many shapes to list
+        for row in FORMS[".".join(name)]:
+            if len(types) == row.type_count and set(types) <= set(row.types) and options <= set(row.options):
+                return _Opcode(".".join(name), types, modifiers, row)
+    return _Opcode("", (), (), None)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,6 +2,7 @@
 
 A block's pool holds only what its warps have given back. The count at entry is the kernel's `.maxnreg`,
 or else the most that `.reqntid` or `.maxntid` allows with `.minnctapersm`, but no more than its largest `setmaxnreg`.
+Without those directives the instruction does nothing, as the ISA allows.
 """
 
 import math
@@ -52,8 +53,8 @@ class _RegisterPool:
         batch = self.batch
         warps = batch.geometry.warps_of(threads)
         if not self.at_entry:
-            message = "setmaxnreg needs a register count at entry: add .maxnreg, or .minnctapersm with .reqntid"
-            batch.fault("trap", message, "setmaxnreg", threads.index)
+            batch.scheduler.resume(batch.pc + 1, threads.mask)
+            return
         wrong = warps & (self.held > count if grows else self.held < count)
         if wrong.any():
             message = f"setmaxnreg.{'inc' if grows else 'dec'} to {count} registers, from {self.held[wrong][0]}"

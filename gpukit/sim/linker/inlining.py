@@ -14,6 +14,9 @@ from gpukit.sim.linker.variables import VariableAllocator
 # Names that inlining adds. They have a dot, so that they clash with none of the kernel's.
 _RETURN = "return."
 _DIFFERS = "differs."
+_RESULT = "result."
+# The functions that the driver supplies: whether each has a result, and how many of its arguments are used.
+_SYSTEM_CALLS = {"vprintf": (True, 2), "__assertfail": (False, 1)}
 
 
 class ScopedInstruction(NamedTuple):
@@ -85,11 +88,30 @@ class Inliner:
         if call.guard or is_indirect(call):
             self._label(_RETURN, site)
 
+    def _system_call(self, name: str, call: ir.Instruction, site: SymbolTable) -> None:
+        """It becomes one instruction, whose operands are registers. Each argument that it uses is a pointer."""
+
+        def emit(opcode: str, *operands: ir.Operand) -> None:
+            self.emit(replace(call, opcode=opcode, operands=operands, guard=None), site)
+
+        has_result, used = _SYSTEM_CALLS[name]
+        passed = [ir.Address(operand) for operand in passed_operands(call) if isinstance(operand, str)]
+        if len(passed) < has_result + used:
+            raise ptx_error(self.path, call.line, f"'{name}' takes more arguments and results")
+        pointers = [f"argument.{number}." for number in range(used)]
+        for pointer, parameter in zip(pointers, passed[has_result:], strict=False):
+            site.add_register(pointer, 64)
+            emit("ld.param.u64", pointer, parameter)
+        if has_result:
+            site.add_register(_RESULT, 32)
+            emit(f"call.{name}", _RESULT, *pointers)
+            emit("st.param.b32", passed[0], _RESULT)
+        else:
+            emit(f"call.{name}", *pointers)
+
     def _inline(self, name: str, call: ir.Instruction, scope: SymbolTable) -> None:
-        if name == "vprintf":  # the simulator prints nothing
-            return
-        if name == "__assertfail":
-            self.emit(replace(call, opcode="trap", operands=(), guard=None), scope)
+        if name in _SYSTEM_CALLS:
+            self._system_call(name, call, scope.inner())
             return
         callee = self.calls.functions.get(name)
         if callee is None:

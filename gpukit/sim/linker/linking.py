@@ -11,7 +11,7 @@ from gpukit.ptx import ir
 from gpukit.ptx.parser import parse_module, ptx_error
 from gpukit.sim.engine.distributed_shared import BLOCK_WINDOW
 from gpukit.sim.engine.interpreter import LinkedProgram
-from gpukit.sim.engine.regions import FUNCTIONS, RESERVED_SHARED
+from gpukit.sim.engine.regions import MODULE_GLOBALS, RESERVED_SHARED
 from gpukit.sim.engine.registers import SPECIAL_REGISTERS
 from gpukit.sim.engine.symbols import PlacedVariable, SymbolTable
 from gpukit.sim.instructions.decode import Decoder
@@ -27,17 +27,28 @@ _RESERVED_SHARED_BYTES = 1024
 _ALIGNMENT_MATTERS = re.compile(r"\b(wgmma\.mma_async|cp\.async\.bulk\.tensor)\.")
 
 
+def link(
+    ptx: str, entry: str, path: str = "", globals_base: int = MODULE_GLOBALS, in_clusters: bool = False
+) -> LinkedProgram:
+    """The kernel named `entry`, ready to run. `path` is for messages. `in_clusters` is for a launch that gives some."""
+    with np.errstate(all="ignore"):  # a constant may overflow its type
+        return _link(ptx, entry, path, globals_base, in_clusters)
+
+
+def lasting_variables(module: ir.Module, path: str, globals_base: int) -> list[PlacedVariable]:
+    """The module's .global and .const variables, which each of its kernels finds at the same addresses."""
+    allocator = VariableAllocator(SymbolTable(None, []), path, globals_base)
+    with np.errstate(all="ignore"):
+        allocator.declare_module(module)
+    return [variable for variable in allocator.variables if variable.space in ("global", "const")]
+
+
 @functools.lru_cache(maxsize=16)
-def link(ptx: str, entry: str, path: str = "") -> LinkedProgram:
-    """The kernel named `entry`, ready to run. `path` is for messages."""
+def _link(ptx: str, entry: str, path: str, globals_base: int, in_clusters: bool) -> LinkedProgram:
     module = parse_module(ptx, path)
     if entry not in module.entries:
         raise unknown("kernel", entry, module.entries)
-    with np.errstate(all="ignore"):  # a constant may overflow its type
-        return _link(module, module.entries[entry], path, least_alignment=bool(_ALIGNMENT_MATTERS.search(ptx)))
-
-
-def _link(module: ir.Module, kernel: ir.Function, path: str, least_alignment: bool) -> LinkedProgram:
+    kernel = module.entries[entry]
     body = kernel.body or ()
     calls = CallGraph(module, path)
     if calls.measure(body).statements > MAX_STATEMENTS:
@@ -47,16 +58,14 @@ def _link(module: ir.Module, kernel: ir.Function, path: str, least_alignment: bo
     module_scope = SymbolTable(None, [])
     kernel_scope = module_scope.inner()
     specials = {name: module_scope.add_register(name, 32) for name in SPECIAL_REGISTERS}
-    shared_window = BLOCK_WINDOW if "reqnctapercluster" in kernel.directives else 0
-    allocator = VariableAllocator(module_scope, path, shared_window, least_alignment)
+    shared_window = BLOCK_WINDOW if in_clusters or "reqnctapercluster" in kernel.directives else 0
+    least_alignment = bool(_ALIGNMENT_MATTERS.search(ptx))
+    allocator = VariableAllocator(module_scope, path, globals_base, shared_window, least_alignment)
     for parameter in kernel.parameters:
         if parameter.space != "param":
             raise ptx_error(path, parameter.line, "a kernel's parameters must be .param")
         allocator.declare(parameter, kernel_scope)
-    for number, function in enumerate(module.functions):
-        module_scope.symbols[function.name] = PlacedVariable(function.name, "global", FUNCTIONS + 16 * number, 0)
-    for variable in module.variables:
-        allocator.declare(variable, module_scope)
+    allocator.declare_module(module)
 
     inliner = Inliner(calls, allocator, module_scope, path)
     inliner.flatten(body, kernel_scope)

@@ -2,7 +2,7 @@
 
 from gpukit.ptx import ir
 from gpukit.ptx.parser import ptx_error
-from gpukit.sim.engine.regions import GENERIC_WINDOWS, MODULE_GLOBALS
+from gpukit.sim.engine.regions import FUNCTIONS, GENERIC_WINDOWS
 from gpukit.sim.engine.registers import RAW
 from gpukit.sim.engine.symbols import PlacedVariable, SymbolTable
 from gpukit.sim.instructions.decode import Decoder, unsupported
@@ -24,14 +24,21 @@ _SPACING = 1024
 
 
 class VariableAllocator:
-    def __init__(self, module_scope: SymbolTable, path: str, shared_window: int, least_alignment: bool) -> None:
+    def __init__(
+        self,
+        module_scope: SymbolTable,
+        path: str,
+        globals_base: int,
+        shared_window: int = 0,
+        least_alignment: bool = False,
+    ) -> None:
         """With `least_alignment`, shared variables get no more alignment than they declare."""
         self.module_scope = module_scope
         self.path = path
         self.least_alignment = least_alignment
         self.variables: list[PlacedVariable] = []
         self._declared_bytes = dict.fromkeys(MAX_VARIABLE_BYTES, 0)
-        self._ends = {"shared": shared_window, "local": 0, "const": 0, "param": 0, "global": MODULE_GLOBALS}
+        self._ends = {"shared": shared_window, "local": 0, "const": 0, "param": 0, "global": globals_base}
 
     def declare(self, variable: ir.Variable, scope: SymbolTable) -> None:
         """Add a name to `scope`. Unsized shared arrays are left for `place_dynamic_shared`."""
@@ -44,6 +51,14 @@ class VariableAllocator:
             placed = PlacedVariable(variable.name, variable.space, address, variable.size, initial)
             scope.symbols[variable.name] = placed
             self.variables.append(placed)
+
+    def declare_module(self, module: ir.Module) -> None:
+        """Add its functions and its variables to the module's scope."""
+        for number, function in enumerate(module.functions):
+            pointer = FUNCTIONS + 16 * number
+            self.module_scope.symbols[function.name] = PlacedVariable(function.name, "global", pointer, 0)
+        for variable in module.variables:
+            self.declare(variable, self.module_scope)
 
     def place_dynamic_shared(self, module: ir.Module) -> None:
         """Every unsized shared array of the module names the same memory, which follows the static variables."""

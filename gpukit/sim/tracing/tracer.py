@@ -56,7 +56,7 @@ class TracedLaunch:
     @classmethod
     def of(cls, entry: Entry, geometry: Geometry, arguments: Sequence[bytes], buffers: list[Region]) -> "TracedLaunch":
         program = link(entry.ptx, entry.name, entry.path)
-        geometry = replace(geometry, cluster=cluster_shape(program, geometry.grid))
+        geometry = replace(geometry, cluster=cluster_shape(program, geometry))
         check_launch(program, geometry, arguments)
         return cls(entry, slicer_of(program), geometry, arguments, buffers)
 

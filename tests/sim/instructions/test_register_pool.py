@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from gpukit.errors import InputError
-from tests.sim.kit import check_twins, run, twins, without
+from tests.sim.kit import check_twins, per_thread, run, twins, without
 
 ROLES = "setp.lt.u32 p0, tid, 128; shr.u32 r1, tid, 7;"
 
@@ -50,8 +50,12 @@ def test_a_kernel_starts_with_no_more_than_it_ever_asks_for(directives):
     assert run(moved(40, 232), block=256, directives=directives).kinds == []
 
 
-def test_the_count_at_entry_must_be_known_and_fit():
-    assert run(moved(24, 240), block=384, directives=".reqntid 384").has("trap", "count at entry")
+@pytest.mark.parametrize("directives", ["", ".reqntid 384", ".maxntid 384"])
+def test_it_does_nothing_where_the_count_at_entry_is_unknown(directives):
+    assert per_thread(split(24, 240) + "mov.u32 r0, r1;", block=384, directives=directives)[::128] == [0, 1, 2]
+
+
+def test_the_count_at_entry_must_fit():
     with pytest.raises(InputError, match="starts with 67584 registers"):
         run(moved(24, 240), block=384, directives=".maxnreg 176")
     with pytest.raises(InputError, match="multiple of 8"):

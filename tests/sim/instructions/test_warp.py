@@ -132,3 +132,16 @@ def test_special_registers():
 def test_the_clock_advances():
     body = "mov.u64 d0, %clock64; again: nanosleep.u32 20; mov.u64 d1, %globaltimer; sub.u64 d1, d1, d0;"
     assert per_thread(body + "setp.lt.u64 p0, d1, 100; @p0 bra again; mov.u32 r0, %clock;")[0] > 100
+
+
+@pytest.mark.parametrize(
+    ("opcode", "operands", "expected"),
+    [
+        ("vote.ballot.sync.b32", "p0, -1", 7),
+        ("vote.b32.ballot.sync", "p0, -1", 7),
+        ("shfl.idx.sync.b32", "lane, 5, 31, -1", 5),
+        ("redux.max.sync.u32", "lane, -1", 31),
+    ],
+)
+def test_modifiers_come_in_any_order(opcode, operands, expected):
+    assert per_thread(f"setp.lt.u32 p0, lane, 3; {opcode} r0, {operands};") == [expected] * 32
