@@ -16,6 +16,8 @@ from gpukit.sizes import larger
 
 Group = tuple[str, ...]  # axes, slowest first
 
+_EMBEDDING_USES = 64  # with fewer, as in pooling, the direct kernel is best, and it unrolls only a gather
+
 
 @dataclass(frozen=True)
 class Gather:
@@ -62,7 +64,7 @@ class StridedOperand:
         gathers = []
         for whole, extent, stride in zip(indices, layout.shape, layout.strides, strict=True):
             index = whole.at({}, dropped=ones)
-            simple = not index.floors and len(index.terms) <= 1
+            simple = not index.floors and (len(index.terms) <= 1 or _is_patch_embedding(index, indices, extents))
             if whole.alone or (simple and index.extreme(ranges, False) >= 0 and index.extreme(ranges, True) < extent):
                 bounded |= {*index.axes} if stride else set()
             else:
@@ -211,6 +213,19 @@ class LoopNest:
                 length = gather.extent if (period := gather.period) is None else larger(gather.extent, period)
                 most = larger(most, larger(length, 2 * gather.index.magnitude(self.extents)))
         return most
+
+
+def _is_patch_embedding(index: Index, indices: Sequence[Index], extents: Mapping[str, int]) -> bool:
+    """Whether the index cuts its dimension into windows that do not overlap, and each is used many times.
+
+    Such an operand is a matrix with several axes to a side, and not a gather. So a window's row can be one run.
+    """
+    if len(index.terms) != 2:
+        return False
+    (tap, step), (_, stride) = sorted(index.terms, key=lambda term: term[1])
+    own = {axis for each in indices for axis in each.axes}
+    uses = math.prod(extent for axis, extent in extents.items() if axis not in own)
+    return step == 1 and extents[tap] <= stride and uses >= _EMBEDDING_USES
 
 
 def _slowest_first(axes: Sequence[str], operand: StridedOperand) -> Group:

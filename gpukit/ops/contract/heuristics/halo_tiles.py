@@ -11,7 +11,7 @@ from gpukit.ops.contract.frontend.convolution import with_groups_joined
 from gpukit.ops.contract.frontend.semirings import SUM_PROD
 from gpukit.ops.contract.heuristics.config import ContractConfig, ContractionTask
 from gpukit.ops.contract.kernels.halo_spec import BANDS, VECTOR, WARP_WIDTH, FilterSpec, HaloSpec, HaloTile, Window
-from gpukit.sizes import ceil_div, fixed, round_up
+from gpukit.sizes import ceil_div, fixed, larger, round_up
 from gpukit.targets import SECTOR_BYTES, SM_REGISTERS, VECTOR_BYTES, WARP, Feature, Target
 from gpukit.tiles.indexing import index_bits
 from gpukit.tiles.reg import MMA_N
@@ -73,8 +73,8 @@ def halo_obstacle(task: ContractionTask) -> str | None:
         return "a sum of products, into at most f32"
     if not (x.count and w.count):
         return "an image and a filter that are not empty"
-    if index_bits(task.nest.reach()) > 32 or index_bits(2 * math.prod(x.shape[2:])) > 32:
-        return "fewer than 2^31 results, and fewer than 2^30 elements in a row of the image"
+    if index_bits(larger(task.nest.reach(), 2 * larger(x.shape[1], math.prod(x.shape[2:])))) > 32:
+        return "fewer than 2^31 results, and fewer than 2^30 rows of the image and elements in each"
     own = filter_spec(task)
     if own.is_grouped and (own.bundle_channels % VECTOR or own.bundle_filters % MMA_N):
         return "groups that fill vectors of 8 channels and of 8 filters, alone or together"

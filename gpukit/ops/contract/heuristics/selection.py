@@ -44,6 +44,7 @@ _MOSTLY_IDLE = 0.4  # of the SMs
 _HALO_TERMS = 2**22  # a smaller problem takes little longer than its launch, and the other kernels compile sooner
 _HALO_SIDE = 4  # pixels. A smaller result would leave most of a tile empty
 _HALO_REUSE = 3  # reads of each pixel, that repay a patch
+_HALO_PLAIN_DEPTH = 128  # beyond which a convolution whose windows do not overlap is a good matrix product
 _FEW = 32  # channels or filters in a group: too few to fill an implicit GEMM's tiles
 _CONFIGURE = {"direct": configure_direct, "mma": configure_mma, "wgmma": configure_wgmma}  # halo's rivals
 
@@ -53,13 +54,20 @@ def preferred_variants(task: ContractionTask) -> list[str]:
 
 
 def _halo_pays(task: ContractionTask) -> bool:
+    nest = task.nest
     extents = task.contraction.loops.extents
-    if task.nest.products < _HALO_TERMS or min(extents["p"], extents["q"]) < _HALO_SIDE:
+    if nest.products < _HALO_TERMS or min(extents["p"], extents["q"]) < _HALO_SIDE:
         return False
-    halo = ranked_tiles(task)[0]
+    if not nest.operands["x"].gathers and nest.count(nest.depth) > _HALO_PLAIN_DEPTH:
+        return False
+    ranked = ranked_tiles(task)
+    halo = ranked[0]
     own = halo.filter
-    if own.group_filters > _FEW and halo.tile.own_filters == MMA_N:  # each fragment would serve only 8 of many filters
-        return False
+    if own.group_filters > _FEW:
+        has_narrow_warps = all(each.tile.own_filters == MMA_N for each in ranked)  # which reuse no fragment
+        has_narrow_stores = nest.operands["y"].widest("k") == 1  # which an implicit GEMM stages in shared memory
+        if has_narrow_warps or has_narrow_stores:
+            return False
     if own.is_flat and own.group_channels < _FEW:  # which an implicit GEMM could not load in vectors
         return True
     if own.group_filters > 2 * _FEW and not wgmma_obstacle(task):
