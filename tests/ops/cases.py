@@ -299,6 +299,7 @@ CROWDED = [
     case("matmul", dtype="bf16", b_dtype="i8", m=4096, n=4096, k=4096, scale_b="column"),
     case("conv2d", dtype="f16", shape=(256, 224, 224, 3), filter=(7, 7, 64), stride=(2,), padding=(3,), bias=True),
     case("conv2d", dtype="f16", shape=(256, 28, 28, 128), filter=(3, 3, 128), padding=(1,)),
+    case("conv2d", dtype="f16", shape=(16, 64, 64, 200), filter=(3, 3, 320), padding=(1,), **FUSED),
     case("conv2d", dtype="f16", shape=(32, 56, 56, 96), filter=(7, 7, 96), groups=96, padding=(3,)),
     case("conv2d", dtype="f16", filter=(3, 3, 128), groups=32, padding=(1,), dilation=(2,), semiring="min-plus"),
 ]

@@ -67,6 +67,16 @@ def test_a_config_sweeps_over_every_form_of_padding(tmp_path):
     assert sizes == [(16, 16), (14, 14), (18, 18), (16, 18), (19, 15)]
 
 
+@pytest.mark.parametrize(("arch", "variant"), [("sm_80", "mma"), ("sm_90", "wgmma")])
+def test_a_patch_embedding_is_a_matrix_product(arch, variant):
+    """A row of a patch is one run of 24 elements, so the three channels need no padded copy."""
+    sizes = {"shape": (2, 17, 32, 3), "filter": (8, 8, 64), "stride": (8,)}
+    job = job_for("conv2d", None, None, variant, arch, dtype="f16", bias=True, **sizes)
+    nest = job.problem.task(job.layouts, job.target).nest
+    assert [nest.extents[axis] for axis in nest.depth] == [8, 24] and nest.operands["x"].widest(nest.depth[-1]) == 8
+    check(job)
+
+
 def test_max_pooling_never_takes_the_padding_for_zero():
     arrays = {"x": -np.arange(1, 17, dtype="f4").reshape(1, 4, 4, 1), "w": np.zeros((3, 3, 1, 1), "f4")}
     y = run("conv2d", arrays, stride=(2,), padding=(1,), semiring="max-plus")["y"]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from gpukit.dtypes import DType
+from gpukit.dtypes import F32, DType
 from gpukit.ops.contract.frontend.loop_nest import Group, LoopNest, StridedOperand
 from gpukit.ops.contract.frontend.semirings import SUM_PROD
 from gpukit.ops.contract.heuristics.config import ContractConfig, ContractionTask, promotes, splits_to_fill, tile_count
@@ -40,8 +40,10 @@ _WARP_TILES = (
     Tile(16, 128, 64, 3, 16, 32),
     Tile(32, 32, 64, 3, 16, 16),
 )
-# For a convolution over a few padded channels. Its many addresses fit the registers only on sm_90.
-_STEM_TILE = Tile(256, 64, 32, 3, 64, 64)
+# These take nearly all of a thread's registers. Each replaces a smaller tile only where ptxas is known to fit it.
+_TALL_WARP_TILE = Tile(256, 64, 32, 4, 64, 64)
+_TALL_THREAD_TILE = Tile(128, 128, 16, 3, 16, 8)
+_TALL_TILES_PER_SM = 4
 # What fetching one element costs, in multiplications. It is why a large tile is worth some idle SMs.
 _FETCH_COST = {"tiled": 16, "mma": 32, "wgmma": 32}
 # What split-K's partial sums cost to store and merge, as so much more depth for each part.
@@ -62,7 +64,12 @@ def step_cost(tile: Tile, variant: str) -> int:
 
 def configure_tiled(task: ContractionTask) -> ContractConfig:
     chooser = TileChooser(task, "tiled")
-    config = chooser.configure(chooser.best())
+    tile = chooser.best()
+    is_sgemm = task.contraction.semiring is SUM_PROD and all(source.dtype is F32 for source in task.nest.sources)
+    # Hopper's shared memory is no faster than Ampere's, and has twice the multipliers to feed.
+    if is_sgemm and task.contraction.working is F32 and task.target.sm == 90 and tile == _THREAD_TILES[0]:
+        tile = _TALL_THREAD_TILE if chooser.has_work_for(_TALL_THREAD_TILE) else tile
+    config = chooser.configure(tile)
     return replace(config, rescan=_rescan_pays(task, config.splits))
 
 
@@ -79,11 +86,11 @@ def configure_mma(task: ContractionTask) -> ContractConfig:
     if is_skinny(task):
         return SkinnyChooser(task).ranked()[0]
     chooser = TileChooser(task, "mma", repack=repacking_pays_for_mma(task))
-    nest = chooser.nest
-    is_stem = chooser.repack and nest.sources[0].gathers and chooser.stored[0].size == 2
-    if is_stem and task.target.sm == 90 and nest.count(nest.columns) == _STEM_TILE.columns:
-        return chooser.configure(_STEM_TILE)
-    return chooser.configure(chooser.best())
+    tile = chooser.best()
+    is_narrow_convolution = chooser.nest.sources[0].gathers and (tile.rows, tile.columns, tile.depth) == (128, 64, 64)
+    if is_narrow_convolution and task.target.sm == 80 and chooser.stored[0].size == chooser.stored[1].size == 2:
+        tile = _TALL_WARP_TILE if chooser.has_work_for(_TALL_WARP_TILE) else tile
+    return chooser.configure(tile)
 
 
 @dataclass(frozen=True)
@@ -133,6 +140,13 @@ class TileChooser:
         if config.splits == 1 and (splits := self._last_wave_splits(tile)) > 1:
             return replace(config, splits=splits, split_mode=LAST_WAVE)
         return config
+
+    def has_work_for(self, tile: Tile) -> bool:
+        """Whether the problem has a few waves of this tile, and none of the things that cost registers."""
+        nest = self.nest
+        has_vectors = all(fetch.width * fetch.operand.dtype.size == VECTOR_BYTES for fetch in self.fetches)
+        is_plain = has_vectors and len(nest.columns) == 1 and index_bits(nest.reach()) == 32
+        return is_plain and tile_count(nest, tile) >= _TALL_TILES_PER_SM * self.target.gpu.sms
 
     def fitting(self) -> list[Tile]:
         """The tiles that fit the shared memory. If any fits the registers too, only those."""

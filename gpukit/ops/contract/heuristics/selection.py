@@ -65,7 +65,8 @@ def _halo_pays(task: ContractionTask) -> bool:
     own = halo.filter
     if own.group_filters > _FEW:
         has_narrow_warps = all(each.tile.own_filters == MMA_N for each in ranked)  # which reuse no fragment
-        has_narrow_stores = nest.operands["y"].widest("k") == 1  # which an implicit GEMM stages in shared memory
+        y = nest.operands["y"]
+        has_narrow_stores = y.distance("k") == y.widest("k") == 1  # which an implicit GEMM stages in shared memory
         if has_narrow_warps or has_narrow_stores:
             return False
     if own.is_flat and own.group_channels < _FEW:  # which an implicit GEMM could not load in vectors

@@ -12,6 +12,7 @@ WARP_WIDTH = 8  # pixels. The 16 rows of an instruction are 8 neighbours, in eac
 BANDS = MMA_M // WARP_WIDTH
 _PHASE_VECTORS = 8  # that shared memory serves at once
 _OTHER_REGISTERS = 56  # for addresses, fragments and the epilogue
+_FLAT_REGISTERS = 24  # more, where a fragment is read a word at a time
 _REGISTER_LIMITS = (128, 168, 255)  # with which an SM holds 16, 12 and 8 warps
 
 
@@ -172,7 +173,8 @@ class HaloSpec:
         """About how many a thread needs: for its weights, and the sums of the rows that are under way."""
         down = self.filter.down
         open_rows = min(ceil_div(down.reach(1), down.stride) + 1, self.tile.band_height)
-        return self.weight_registers + open_rows * MMA_M * self.tile.own_filters // WARP + _OTHER_REGISTERS
+        others = _OTHER_REGISTERS + (_FLAT_REGISTERS if self.filter.is_flat else 0)
+        return self.weight_registers + open_rows * MMA_M * self.tile.own_filters // WARP + others
 
     @property
     def register_limit(self) -> int:
