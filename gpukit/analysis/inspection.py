@@ -28,11 +28,11 @@ _CLASS_BY_WORD = {"mma_async": "tensor core", "mapa": "move and convert", "getct
 # The class of each of the simulator's families of instructions. Memory accesses have classes of their own.
 _CLASS_BY_FAMILY = {
     **dict.fromkeys(("integer", "logic", "comparison"), "integer and logic"),
-    **dict.fromkeys(("moves", "conversion", "load_store"), "move and convert"),
+    **dict.fromkeys(("moves", "conversion", "load_store", "tensor_maps"), "move and convert"),
     **dict.fromkeys(("barriers", "mbarriers", "async_copy", "bulk_copy", "clusters", "warpgroup"), "barrier and wait"),
     **dict.fromkeys(("control", "register_pool", "system_calls"), "control"),
     "floating": "floating point",
-    "matrix": "tensor core",
+    **dict.fromkeys(("matrix", "wmma"), "tensor core"),
     "warp": "shuffle and vote",
 }
 

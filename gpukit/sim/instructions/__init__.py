@@ -21,13 +21,15 @@ from gpukit.sim.instructions import (
     moves,
     register_pool,
     system_calls,
+    tensor_maps,
     warp,
     warpgroup,
+    wmma,
 )
 
 # In the order of docs/instructions.md.
 FAMILIES = (
     *(integer, logic, floating, comparison, conversion, moves, load_store, atomics),
-    *(async_copy, bulk_copy, matrix, warpgroup, warp, control, barriers, mbarriers, clusters, register_pool),
-    system_calls,
+    *(async_copy, bulk_copy, tensor_maps, matrix, wmma, warpgroup, warp, control, barriers, mbarriers, clusters),
+    *(register_pool, system_calls),
 )

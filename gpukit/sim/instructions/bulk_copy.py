@@ -99,6 +99,9 @@ class _TensorOperand:
                 what = "is no tensor map" if tensor_map is None else f"has {len(tensor_map.shape)} axes"
                 message = f"a {len(self.corner)}d copy through {access.region.name}, which {what}"
                 batch.fault("trap", message, "copy", users.index)
+            if tensor_map.fault:
+                message = f"a copy through {access.region.name}, which is no valid tensor map: {tensor_map.fault}"
+                batch.fault("trap", message, "copy", users.index)
             yield _CopyShape(tensor_map.box_bytes, _BOX_ALIGN, tensor_map), users
 
     def chunks(self, batch: Batch, shape: _CopyShape, threads: Threads, stores: bool) -> GlobalChunks:

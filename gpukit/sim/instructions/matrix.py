@@ -35,14 +35,21 @@ _PRODUCTS = {
     "e5m2": ("m16n8k16 m16n8k32", "f16 f32"),
 }
 _SHAPES = " ".join(sorted({shape for shapes, _ in _PRODUCTS.values() for shape in shapes.split()}))
+_ALL_LANES = np.array([0xFFFF_FFFF], np.uint32)
 _ROW_BYTES = 16  # of an 8 x 8 matrix of 16-bit elements
 
 
-def _check_whole_warps(batch: Batch, threads: Threads) -> None:
+def check_whole_warps(batch: Batch, threads: Threads) -> None:
     if threads.count != WARP * np.count_nonzero(threads.bits):
         partial = threads.mask & (threads.bits != 0xFFFF_FFFF).repeat(WARP)
         message = "a matrix instruction needs all 32 lanes, and some have exited or do not exist"
         batch.fault("deadlock", message, "wait", np.flatnonzero(partial))
+
+
+def sync_whole_warps(batch: Batch, threads: Threads) -> None:
+    """For an instruction that waits for its warp, and then shares out the accesses among the lanes as it likes."""
+    check_whole_warps(batch, threads)
+    batch.observer.on_warp_barrier(threads, _ALL_LANES)
 
 
 def _shape(ins: Decoder) -> tuple[int, int, int]:
@@ -63,13 +70,27 @@ def _shape(ins: Decoder) -> tuple[int, int, int]:
     return m, n, k
 
 
-def _operand_slots(ins: Decoder, operand: ir.Operand, elements: int, type_name: str) -> tuple[int, ...]:
+def operand_slots(ins: Decoder, operand: ir.Operand, count: int, bits: int) -> tuple[int, ...]:
     """The registers of A or B. The step takes them as they are stored, since the cache goes by their identity."""
-    element_bits = ir.TYPE_BITS[type_name]
-    register_bits = max(element_bits, 32)
-    items = ins.items(operand, elements * element_bits // register_bits // WARP)
-    slots = ins.source_slots(items, register_bits)
-    return ins.fail(f"A and B must be {register_bits}-bit registers") if slots is None else slots
+    slots = ins.source_slots(ins.items(operand, count), bits)
+    return ins.fail(f"A and B must be {bits}-bit registers") if slots is None else slots
+
+
+def add_product(
+    batch: Batch, a: Array, b: Array, c: list[Array], types: tuple[str, str], saturates: bool
+) -> list[Array]:
+    """The elements of A B + C, for 8 columns. `a` and `b` are [warp, row or column, k], of these PTX `types`."""
+
+    def add(product: Array, old: Array) -> Array:
+        if old.dtype != np.int32:
+            return (product + old).astype(old.dtype, copy=False)
+        total = product.astype(np.int64) + old
+        return (total.clip(-(2**31), 2**31 - 1) if saturates else total).astype(np.int32)
+
+    if product := rounded_product("mma", *types, batch.program.module.sm, batch.launch.bit_exact):
+        total = product(a, b, accumulator_matrix([batch.full(value) for value in c]))
+        return [np.ascontiguousarray(value) for value in accumulator_elements(total)]
+    return list(map(add, accumulator_elements(a @ b.transpose(0, 2, 1)), c))
 
 
 @form("mma", "f16 bf16 tf32 f32 f64 e4m3 e5m2 s8 u8 s32", f"sync aligned row col rn satfinite {_SHAPES}", type_count=4)
@@ -77,8 +98,11 @@ def multiply_accumulate(ins: Decoder) -> Step:
     d_type, a_type, b_type, _ = ins.types
     m, n, k = _shape(ins)
     d_operand, a_operand, b_operand, c_operand = ins.operands(4)
-    a_slots = _operand_slots(ins, a_operand, m * k, a_type)
-    b_slots = _operand_slots(ins, b_operand, n * k, a_type)
+    register_bits = max(ir.TYPE_BITS[a_type], 32)
+    per_register = WARP * register_bits // ir.TYPE_BITS[a_type]  # elements, across the warp
+    a_slots = operand_slots(ins, a_operand, m * k // per_register, register_bits)
+    b_slots = operand_slots(ins, b_operand, n * k // per_register, register_bits)
+    saturates = ins.has("satfinite")
     is_packed = d_type == "f16"
     register_type = "f16x2" if is_packed else d_type
     register_count = m // 8 if is_packed else m // 4
@@ -86,14 +110,8 @@ def multiply_accumulate(ins: Decoder) -> Step:
     d_writers = [ins.dest(item, register_type) for item in ins.items(d_operand, register_count)]
     ins.gather_warp()
 
-    def add(product: Array, old: Array) -> Array:
-        if d_type != "s32":
-            return (product + old).astype(old.dtype, copy=False)
-        total = product.astype(np.int64) + old
-        return (total.clip(-(2**31), 2**31 - 1) if ins.has("satfinite") else total).astype(np.int32)
-
     def step(batch: Batch, threads: Threads) -> None:
-        _check_whole_warps(batch, threads)
+        check_whole_warps(batch, threads)
         registers = batch.registers
         cache = batch.state(OperandCache)
         a = cache.matrix([registers[slot] for slot in a_slots], a_type, m)
@@ -101,11 +119,7 @@ def multiply_accumulate(ins: Decoder) -> Step:
         c = [read(registers) for read in c_readers]
         if is_packed:
             c = [half for word in c for half in split_halves(word, NUMPY["f16"])]
-        if product := rounded_product("mma", a_type, b_type, batch.program.module.sm, batch.launch.bit_exact):
-            total = product(a, b, accumulator_matrix([batch.full(value) for value in c]))
-            d = [np.ascontiguousarray(value) for value in accumulator_elements(total)]
-        else:
-            d = list(map(add, accumulator_elements(a @ b.transpose(0, 2, 1)), c))
+        d = add_product(batch, a, b, c, (a_type, b_type), saturates)
         if is_packed:
             d = list(map(join_halves, d[::2], d[1::2]))
         for write, value in zip(d_writers, d, strict=True):
@@ -139,7 +153,7 @@ def _load_matrices(ins: Decoder, matrices: int) -> Step:
     transposes = ins.has("trans")
 
     def step(batch: Batch, threads: Threads) -> None:
-        _check_whole_warps(batch, threads)
+        check_whole_warps(batch, threads)
         addresses = _of_addressing_lanes(threads.pick(read_address(batch.registers)), matrices)
         lanes = _of_addressing_lanes(threads.index, matrices)
         rows = batch.memory.load(batch.pc, space, addresses, _ROW_BYTES, lanes)
@@ -160,7 +174,7 @@ def _store_matrices(ins: Decoder, matrices: int) -> Step:
     ins.op.stores = MemoryWrite(space, _ROW_BYTES)
 
     def step(batch: Batch, threads: Threads) -> None:
-        _check_whole_warps(batch, threads)
+        check_whole_warps(batch, threads)
         addresses = _of_addressing_lanes(threads.pick(read_address(batch.registers)), matrices)
         lanes = _of_addressing_lanes(threads.index, matrices)
         words = np.stack([threads.pick(read(batch.registers)).reshape(-1, WARP) for read in readers], axis=1)
@@ -179,7 +193,7 @@ def transpose_matrix(ins: Decoder) -> Step:
     ins.gather_warp()
 
     def step(batch: Batch, threads: Threads) -> None:
-        _check_whole_warps(batch, threads)
+        check_whole_warps(batch, threads)
         write(batch.registers, _transpose_matrices(batch.full(read(batch.registers))), threads)
 
     return step

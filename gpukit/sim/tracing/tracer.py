@@ -56,6 +56,8 @@ class TracedLaunch:
     @classmethod
     def of(cls, entry: Entry, geometry: Geometry, arguments: Sequence[bytes], buffers: list[Region]) -> "TracedLaunch":
         program = link(entry.ptx, entry.name, entry.path)
+        if untraced := next((op for op in program.ops if op.form.family in ("wmma", "tensor_maps")), None):
+            raise NoEstimateError(f"kernel {entry.name} uses {untraced.instruction.opcode}, which is not modelled")
         geometry = replace(geometry, cluster=cluster_shape(program, geometry))
         check_launch(program, geometry, arguments)
         return cls(entry, slicer_of(program), geometry, arguments, buffers)

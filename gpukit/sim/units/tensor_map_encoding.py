@@ -2,16 +2,30 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from gpukit.dtypes import Array, DType
+from gpukit.dtypes import BF16, F16, F32, F64, I32, I64, U8, U16, U32, U64, Array, DType
 from gpukit.errors import UnsupportedError
 from gpukit.targets import VECTOR_BYTES
-from gpukit.tensor_maps import MAP_BYTES, MAP_TYPES, SWIZZLES, TensorMap
+from gpukit.tensor_maps import MAP_BYTES, MAP_TYPES, MAX_RANK, SWIZZLES, TensorMap, refusal
 
-_MAGIC = 0x7E50  # tells a tensor map from other bytes
+# A map is 16 words. Its fields have the names and the values that tensormap.replace gives them, so the innermost axis
+# comes first, and strides are in bytes.
+WORD_BYTES = 8
+HEADER_FIELDS = {"swizzle_mode": 0, "elemtype": 4, "rank": 8}  # the first of each one's four bits
+WORDS: dict[str, Sequence[int]] = {
+    "global_address": [0],
+    **{field: [1] for field in HEADER_FIELDS},
+    "global_dim": range(2, 7),
+    "box_dim": range(7, 12),
+    "global_stride": range(12, 16),
+}
+_TF32 = 11
+ELEMENT_TYPES = dict(enumerate((U8, U16, U32, I32, U64, I64, F16, F32))) | {9: F64, 10: BF16, _TF32: F32}
+_MAGIC = 0x7E50 << 16  # in the header, tells a tensor map from other bytes
 
 
 def swizzled(addresses: Array, width: int, base_offset: int = 0) -> Array:
@@ -26,19 +40,42 @@ def swizzled(addresses: Array, width: int, base_offset: int = 0) -> Array:
     return moved
 
 
-def encode(tensor_map: TensorMap, address: int) -> bytes:
-    """A GPU's encoding is opaque, so any will do. In this one only the first word looks like an address."""
-    element_bytes = tensor_map.dtype.size
+def with_field(headers: Array, field: str, values: Array) -> Array:
+    """Header words with one field replaced. A kernel may build a map from zeros, so this marks them as headers too."""
+    shift = HEADER_FIELDS[field]
+    replaced: Array = headers & ~np.uint64(15 << shift) | np.minimum(values, 15) << shift | _MAGIC
+    return replaced
+
+
+def _check_rows(tensor_map: TensorMap) -> None:
     swizzle = tensor_map.swizzle
-    row = int(tensor_map.box[-1]) * element_bytes
+    row = int(tensor_map.box[-1]) * tensor_map.dtype.size
     if row < swizzle:
         raise UnsupportedError(
             f"the simulator does not support a box whose rows ({row} bytes) are narrower than its swizzle ({swizzle})"
         )
-    modes = tensor_map.type_number << 4 | tensor_map.tf32 << 2 | SWIZZLES.index(swizzle)
-    header = _MAGIC << 16 | len(tensor_map.shape) << 12 | modes
-    words = address, header, *tensor_map.shape, *tensor_map.box, *tensor_map.strides[:-1]
-    return np.array(list(map(int, words)), np.uint64).tobytes().ljust(MAP_BYTES, b"\0")
+
+
+def encode(tensor_map: TensorMap, address: int) -> bytes:
+    """A GPU's encoding is opaque, so any will do. In this one only the first word looks like an address."""
+    _check_rows(tensor_map)
+    dtype = MAP_TYPES[tensor_map.type_number]
+    modes = {
+        "swizzle_mode": SWIZZLES.index(tensor_map.swizzle),
+        "elemtype": _TF32 if tensor_map.tf32 else next(key for key, each in ELEMENT_TYPES.items() if each == dtype),
+        "rank": len(tensor_map.shape) - 1,
+    }
+    fields: dict[str, Sequence[int]] = {
+        "global_address": [address],
+        "rank": [sum(modes[field] << shift for field, shift in HEADER_FIELDS.items()) | _MAGIC],
+        "global_dim": tensor_map.shape,
+        "box_dim": tensor_map.box,
+        "global_stride": [stride * dtype.size for stride in tensor_map.strides[:-1]],
+    }
+    words = np.zeros(MAP_BYTES // WORD_BYTES, np.uint64)
+    for field, values in fields.items():
+        words[list(WORDS[field][: len(values)])] = list(map(int, reversed(values)))
+    return words.tobytes()
 
 
 @dataclass(frozen=True)
@@ -52,6 +89,7 @@ class DecodedTensorMap:
     shape: list[int]
     box: list[int]
     strides: list[int]  # of all but the last axis
+    fault: str | None  # why the driver would not have made it
 
     @property
     def element_bytes(self) -> int:
@@ -77,16 +115,27 @@ class DecodedTensorMap:
 @functools.lru_cache(maxsize=64)
 def decode(encoded: bytes) -> DecodedTensorMap | None:
     """The inverse of `encode`, or None if the bytes are no tensor map."""
-    address, header, *words = np.frombuffer(encoded, np.int64).tolist()
-    if header >> 16 != _MAGIC:
+    words = np.frombuffer(encoded, np.int64).tolist()
+    address, header = words[:2]
+    swizzle_mode, elemtype, last_axis = (header >> shift & 15 for shift in HEADER_FIELDS.values())
+    if header & ~0xFFF != _MAGIC or swizzle_mode >= len(SWIZZLES) or elemtype not in ELEMENT_TYPES:
         return None
-    rank = header >> 12 & 15
-    return DecodedTensorMap(
-        address,
-        dtype=MAP_TYPES[header >> 4 & 255],
-        swizzle=SWIZZLES[header & 3],
-        tf32=bool(header & 4),
-        shape=words[:rank],
-        box=words[rank : 2 * rank],
-        strides=words[2 * rank : 3 * rank - 1],
-    )
+
+    def outermost_first(field: str, count: int) -> list[int]:
+        return [words[at] for at in reversed(WORDS[field][:count])]
+
+    dtype = ELEMENT_TYPES[elemtype]
+    swizzle = SWIZZLES[swizzle_mode]
+    shape = outermost_first("global_dim", last_axis + 1)
+    box = outermost_first("box_dim", last_axis + 1)
+    pitches = outermost_first("global_stride", last_axis)
+    strides = [pitch // dtype.size for pitch in pitches]
+    tensor_map = TensorMap("", dtype, tuple(shape), (*strides, 1), tuple(box), swizzle)
+    fault = refusal(tensor_map)
+    if last_axis >= MAX_RANK:
+        fault = f"it takes 1 to {MAX_RANK} axes"
+    elif any(each % VECTOR_BYTES for each in (address, *pitches)):
+        fault = f"its address and its strides are multiples of {VECTOR_BYTES} bytes"
+    if not fault:
+        _check_rows(tensor_map)
+    return DecodedTensorMap(address, dtype, swizzle, elemtype == _TF32, shape, box, strides, fault)

@@ -32,6 +32,7 @@ class Launch:
     args: list
     finding: str = None
     needs: tuple = ()  # regular expressions the PTX must match
+    note: str = None  # the one complaint that ptxas may have
 
 
 def run(*command):
@@ -69,7 +70,7 @@ def compile_triton(where, arch, grid, args, constants, options, **more):
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
     compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
     meta = compiled.metadata
-    assert meta.global_scratch_size == 0 and meta.profile_scratch_size == 0 and meta.num_ctas == 1
+    assert meta.profile_scratch_size == 0 and meta.num_ctas == 1
     maps, flat = list(meta.tensordesc_meta or []), []
     for arg in args:
         if not isinstance(arg, Descriptor):
@@ -86,5 +87,6 @@ def compile_triton(where, arch, grid, args, constants, options, **more):
         strides = [int(np.prod(shape[i + 1 :])) for i in range(len(shape))]
         flat += [{"tensor_map": arg.buffer, "box": box, "swizzle": swizzle}, *shape, *strides]
     assert not maps
-    flat += [0, 0]  # the global and profile scratch pointers, both unused
+    scratch = int(np.prod(grid)) * meta.global_scratch_size
+    flat += [Buffer("scratch", "u8", shape=(scratch,)) if scratch else 0, 0]  # the global and the profile scratch
     return Launch(module + ".py", compiled.asm["ptx"], grid, [32 * meta.num_warps], meta.shared, flat, **more)

@@ -41,7 +41,8 @@ def write_case(name, launch):
 
     target = re.search(r"^\.target (\w+)", ptx, re.M).group(1)
     log = run("ptxas", "-v", f"-arch={target}", str(folder / "kernel.ptx"), "-o", SCRATCH.name + "/out.cubin")
-    assert not re.search("warning|Performance Loss", log), log
+    complaints = re.findall(".*(?:warning|Performance Loss).*", log)
+    assert all(launch.note and launch.note in complaint for complaint in complaints), log
     registers = int(re.search(r"Used (\d+) registers", log).group(1))
     spills = sum(map(int, re.findall(r"(\d+) bytes spill", log)))
 
