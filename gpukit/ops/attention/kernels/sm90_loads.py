@@ -78,7 +78,7 @@ class Steps:
         return self.stop - done - self.keys
 
     def is_last(self, done: Value | int) -> Value:
-        return self.count <= done + self.keys
+        return self.count - self.keys <= done
 
 
 class OperandLoads:
