@@ -10,7 +10,7 @@ from gpukit.ptx.builder import Kernel
 from gpukit.ptx.hopper import TmaDescriptor
 from gpukit.ptx.values import Value
 from gpukit.ptx.warp import shuffle
-from gpukit.targets import WARP, WARPGROUP
+from gpukit.targets import SM_REGISTERS, THREAD_REGISTERS, WARP, WARPGROUP
 from gpukit.tiles.pipeline import Pipeline
 
 
@@ -35,6 +35,13 @@ _REGISTERS_BY_WORK: dict[ProducerWork, dict[int, _Registers]] = {
 _FIRST_TURN_BARRIER = 1
 _CONSUMERS_BARRIER = 4
 _PRODUCERS_BARRIER = 5
+
+
+def consumer_registers(consumers: int, work: ProducerWork) -> int:
+    """How many each thread of a consumer has."""
+    if split := _REGISTERS_BY_WORK[work].get(consumers):
+        return split.consumer
+    return min(SM_REGISTERS // ((consumers + 1) * WARPGROUP), THREAD_REGISTERS)
 
 
 class Roles:

@@ -6,18 +6,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gpukit.ops.attention.config import AttentionConfig, AttentionTask
+from gpukit.ops.attention.kernels.sm90_loads import producer_work
 from gpukit.ops.attention.kernels.spec import AttentionSpec, Split, Tiles
 from gpukit.ops.attention.lowering import Numbering, spec_of
 from gpukit.ops.attention.staging import has_vector_rows, staged_operands
 from gpukit.sizes import ceil_div, next_power_of_two, round_up
-from gpukit.targets import Feature
+from gpukit.targets import WARP, WARPGROUP, Feature
 from gpukit.tiles.reg import MMA_M
+from gpukit.tiles.roles import consumer_registers
 from gpukit.tiles.smem import PANEL_BYTES
 
 MAX_FUSED_DIM = 256
 MAX_SIMT_DIM = 2048  # a lane holds its share of a row of Q and of O
 LEAST_SPLIT_KEYS = 128
-WGMMA_TILE_REGISTERS = {4: 208, 8: 200, 12: 128}  # by warps, the registers that O, the scores and P may take
+WGMMA_WARPS = (12, 8, 4)
 
 # For mma.sync, best first. A warp of 32 rows uses each fragment of K and V twice, but has registers only up to dim 128.
 _TALL = (Tiles(4, 32, 64), Tiles(4, 32, 48))
@@ -25,8 +27,7 @@ _FLAT = (Tiles(8, 16, 64), Tiles(8, 16, 48), Tiles(8, 16, 32), Tiles(4, 16, 32),
 _SHORT = (Tiles(4, 16, 64), Tiles(4, 16, 32), Tiles(4, 16, 16))
 _RESIDENT_WARPS = 8  # two for each tensor core, so that one multiplies while the other does its softmax
 # For wgmma, by V's head dim. A longer step costs less for each key, but wastes more at a causal edge or a ragged end.
-_WGMMA_KEYS = {64: (128, 96, 80, 64), 128: (176, 128, 96, 80, 64), 192: (96, 64), 256: (64, 48, 32)}
-_OPTION_REGISTERS = 24  # that a mask, a bias or a busier producer takes from the tiles
+_WGMMA_KEYS = {64: (128, 96, 80, 64), 128: (176, 128, 96, 80, 64), 192: (96, 80, 64, 48), 256: (64, 48, 32, 16)}
 _BARRIER_BYTES = 1024
 _HELD_PER_WARP = 1024  # elements of a step's K, and as many of V: 32 registers to a thread
 _COPIED_PER_WARP = 4096  # likewise: 32 asynchronous copies to a thread
@@ -36,6 +37,7 @@ _LONG_KEYS = 1024
 _MOST_SPLITS = 256
 _FULL_ENOUGH = 0.9  # of the waves of blocks, when decoding
 _MERGE_COST = 4 * 160 * 144 * 256  # a launch, which takes about as long as four of wgmma's steps at head dim 128
+_LONE_WARPGROUP_ROWS = 96  # what its 64 rows cost, with no other warpgroup's products to hide their softmax
 _PACKING_COST = 1.05  # packed heads gather Q and scatter O, so they must save at least this factor
 
 
@@ -148,7 +150,7 @@ def _cost(task: AttentionTask, config: AttentionConfig) -> float:
     spec = spec_of(task, config)
     tiles = config.tiles
     waves = _tile_count(task, spec) * config.splits / wave(spec)
-    keys = _keys_in_reach(task, tiles.queries)
+    keys = _keys_in_reach(task, tiles.queries // task.group if spec.packs_heads else tiles.queries)
     steps: float = ceil_div(keys, tiles.keys)
     longest = ceil_div(int(steps), config.splits)
     if task.limits.causal and not task.limits.window:
@@ -162,7 +164,8 @@ def _cost(task: AttentionTask, config: AttentionConfig) -> float:
         busiest = max(waves * (steps / config.splits + 1), longest + 1)
     else:
         busiest = math.ceil(waves) * (longest + 1)
-    step = (tiles.queries + 32) * (tiles.keys + 16) * (spec.padded(spec.dim) + spec.padded(spec.v_dim))
+    height = _LONE_WARPGROUP_ROWS if spec.on_wgmma and tiles.warps == 4 else tiles.queries
+    step = (height + 32) * (tiles.keys + 16) * (spec.padded(spec.dim) + spec.padded(spec.v_dim))
     blocks = wave(spec) if config.stream_k else min(waves, 1) * wave(spec)
     step *= 1 if spec.on_wgmma else 2 * math.ceil(blocks / task.target.gpu.sms)  # which take turns on an SM
     merge = 0 if spec.split is Split.NONE else _MERGE_COST + math.ceil(waves) * step
@@ -240,16 +243,33 @@ def configure_decode(task: AttentionTask) -> AttentionConfig:
     return replace(config, splits=max(range(1, _most_splits(task) + 1), key=fullness))
 
 
+def _registers_besides_tiles(spec: AttentionSpec) -> int:
+    """About how many a consumer needs. These figures keep every default from spilling under ptxas 12.8 and 13."""
+    scores = spec.scores
+    sequences = spec.sequences
+    by_option = [
+        (4, scores.softcap),
+        (4, sequences.kv_len or sequences.cu_seqlens_q or spec.limits.window),
+        (8, spec.has_busy_producer),
+        (8, spec.split is Split.STREAM_K),
+        (12, scores.alibi),
+        (12, spec.mask),
+        (12, spec.mask and spec.mask.per_query),
+        (20, scores.bias),
+    ]
+    return 16 + 5 * spec.padded(spec.dim) // 32 + sum(registers for registers, applies in by_option if applies)
+
+
 def fits_wgmma(spec: AttentionSpec) -> bool:
     """Whether the tiles leave enough registers and shared memory."""
     tiles = spec.tiles
-    room = WGMMA_TILE_REGISTERS[tiles.warps] - _OPTION_REGISTERS * spec.has_more_to_hold
-    has_warps = tiles.warps < 12 or not spec.has_more_to_hold
-    return has_warps and (2 * spec.padded(spec.v_dim) + 3 * tiles.keys) // 4 <= room and store_buffers(spec) > 0
+    out_scores_and_p = (2 * spec.padded(spec.v_dim) + 3 * tiles.keys) // 4
+    room = consumer_registers(tiles.warps * WARP // WARPGROUP, producer_work(spec))
+    return out_scores_and_p + _registers_besides_tiles(spec) <= room and store_buffers(spec) > 0
 
 
 def configure_wgmma(task: AttentionTask) -> AttentionConfig:
-    shapes = itertools.product((12, 8, 4), _WGMMA_KEYS[round_up(task.v_dim, 64)], _packings(task))
+    shapes = itertools.product(WGMMA_WARPS, _WGMMA_KEYS[round_up(task.v_dim, 64)], _packings(task))
     unsplit = [AttentionConfig("wgmma", Tiles(warps, MMA_M, keys), packs_heads=packs) for warps, keys, packs in shapes]
     configs = [own for config in unsplit for own in _ways_to_split(task, config) if fits_wgmma(spec_of(task, own))]
     config = min(configs, key=lambda config: _cost(task, config))
@@ -277,7 +297,7 @@ def attention_candidates(task: AttentionTask, default: AttentionConfig) -> Itera
         return
     if not default.stream_k:
         yield replace(default, balanced=not default.balanced)
-    for warps, keys, stages in itertools.product(WGMMA_TILE_REGISTERS, (64, 96, 128, 160, 176, 192), (2, 3)):
+    for warps, keys, stages in itertools.product(WGMMA_WARPS, (64, 96, 128, 160, 176, 192), (2, 3)):
         config = replace(default, tiles=Tiles(warps, MMA_M, keys, stages))
         if fits_wgmma(spec_of(task, config)):
             yield config

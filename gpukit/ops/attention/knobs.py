@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from gpukit.ops.attention.config import AttentionConfig, AttentionTask
-from gpukit.ops.attention.heuristics import WGMMA_TILE_REGISTERS
 from gpukit.ops.attention.lowering import spec_of
 from gpukit.ops.attention.unfused import step_tasks
 from gpukit.ops.contract.knobs import contraction_knobs
@@ -13,6 +12,7 @@ from gpukit.ops.softmax.knobs import softmax_knobs
 from gpukit.targets import WARP
 
 _MOST_SUMS = 384  # a thread's part of O and of the scores; far more could only spill, and would be slow to build
+_WGMMA_SUMS = {4: 208, 8: 200, 12: 128}  # by warps; wgmma's accumulators cannot spill
 _LEAST_SPLIT_KEYS = 16
 
 _KEYS = Knob("tiles.keys", range(16, 257, 16))
@@ -50,11 +50,11 @@ def _fused(task: AttentionTask, config: AttentionConfig) -> Knobs:
 
 def _wgmma(task: AttentionTask, config: AttentionConfig) -> Knobs:
     warps = config.tiles.warps
-    needs = _sums_fit(task, config, WGMMA_TILE_REGISTERS[warps]) | {
+    needs = _sums_fit(task, config, _WGMMA_SUMS[warps]) | {
         "4 or 8 warps, for pages, packs_heads or stream_k": warps < 12 or not spec_of(task, config).has_busy_producer,
         "balanced=false, since stream_k deals out the work itself": not (config.balanced and config.stream_k),
     }
-    knobs = Knob("tiles.warps", tuple(WGMMA_TILE_REGISTERS)), _KEYS, _STAGES, Knob("balanced", SWITCH), _PACKS_HEADS
+    knobs = Knob("tiles.warps", tuple(_WGMMA_SUMS)), _KEYS, _STAGES, Knob("balanced", SWITCH), _PACKS_HEADS
     return Knobs.of(*knobs, needs=needs) | _splitting(task, config)
 
 

@@ -18,33 +18,42 @@ from gpukit.sim.instructions.barriers import BAR_REDUCTIONS
 from gpukit.sim.instructions.decode import Decoder
 from gpukit.sim.tracing.slicing import MBARRIER_WAITS, Slicer
 
+Loop = tuple[int, ...]  # its header, or nothing outside all loops
 _ONES = {1: np.array([False]), **{bits: np.ones(1, NUMPY[f"f{bits}"]) for bits in (16, 32, 64)}}
 
 
 class TraceMemory(Memory):
     """Global memory is never written. A buffer with no data reads as zeros, so it takes no room."""
 
-    holds_back = False  # set for a store whose reader is in a loop that the tracer comes to later
+    loop: Loop = ()  # the outermost one around the access
+    passes_on = False  # set for a store that a loop may read which the tracer comes to later
 
     @cached_property
-    def _held(self) -> deque[tuple[Access, Array]]:
+    def _passed_on(self) -> deque[tuple[Loop, Access, Array]]:
         return deque()
 
     def load(self, pc: int, space: str, addresses: Array, size: int, threads: Array, strong: bool = False) -> Array:
         values = np.zeros(len(threads), ITEMS[size])
         for access in self.locate(pc, space, addresses, size, threads, "read"):
-            if access.region.space == "shared" and self._held:
-                self._write(*self._held.popleft())
+            if access.region.space == "shared" and self._passed_on:
+                self._receive(access)
             if len(access.region.data):
                 values[access.positions] = access.region.items(size)[access.index]
         return values
 
     def store(self, pc: int, space: str, addresses: Array, values: Array, threads: Array, strong: bool = False) -> None:
         for access in self.locate(pc, space, addresses, values.itemsize, threads, "write"):
-            if access.region.space == "shared" and self.holds_back:
-                self._held.append((access, values))
-            elif access.region.space != "global":
+            if access.region.space == "shared" and self.passes_on:
+                self._passed_on.append((self.loop, access, values))
+            if access.region.space != "global":
                 self._write(access, values)
+
+    def _receive(self, load: Access) -> None:
+        """Repeats the oldest store that was passed on, if this load is another loop's and reads it."""
+        loop, store, values = self._passed_on[0]
+        if loop != self.loop and np.isin(store.index * store.size, load.index * load.size).any():
+            self._write(store, values)
+            self._passed_on.popleft()
 
     def _write(self, access: Access, values: Array) -> None:
         access.region.items(access.size)[access.index] = values[access.positions]
@@ -112,23 +121,29 @@ def _barrier_vote(ins: Decoder) -> Step:
     return step
 
 
-def _held_back(step: Step) -> Step:
-    def held_step(batch: Batch, threads: Threads) -> None:
+def _in_loop(step: Step, loop: Loop, passes_on: bool) -> Step:
+    def placed_step(batch: Batch, threads: Threads) -> None:
         assert isinstance(batch.memory, TraceMemory)
-        batch.memory.holds_back = True
+        batch.memory.loop = loop
+        batch.memory.passes_on = passes_on
         step(batch, threads)
-        batch.memory.holds_back = False
 
-    return held_step
+    return placed_step
 
 
 def sliced_steps(slicer: Slicer, kept: set[int], counter: WorkCounter) -> dict[int, Step]:
     """The step that the tracer runs for each pc of a slice."""
 
-    def outermost_loop(pc: int) -> tuple[int, ...]:
+    def outermost_loop(pc: int) -> Loop:
         return slicer.graph.loops_around[slicer.block_of[pc]][:1]
 
     reading_loops = {outermost_loop(pc) for pc in kept if slicer.names[pc] == "ld" and slicer.space(pc) == "shared"}
+    pipelines = {outermost_loop(pc) for pc, name in enumerate(slicer.names) if name in MBARRIER_WAITS}
+
+    def is_producer(loop: Loop) -> bool:
+        """Only other loops read shared memory. Or they do too, and this one is part of a pipeline."""
+        has_consumers = bool(loop and reading_loops - {loop}) and () not in reading_loops
+        return has_consumers and (loop not in reading_loops or loop in pipelines)
 
     def step_of(pc: int) -> Step:
         name = slicer.names[pc]
@@ -146,8 +161,8 @@ def sliced_steps(slicer: Slicer, kept: set[int], counter: WorkCounter) -> dict[i
             return _nothing
         # A producer's loop is traced whole before its consumer's. So each value that it passes on must wait its turn.
         loop = outermost_loop(pc)
-        if name == "st" and loop and reading_loops and not reading_loops & {loop, ()}:
-            return _held_back(slicer.program.steps[pc])
+        if name in ("ld", "st"):
+            return _in_loop(slicer.program.steps[pc], loop, is_producer(loop))
         return slicer.program.steps[pc]
 
     return {pc: step_of(pc) for pc in kept}

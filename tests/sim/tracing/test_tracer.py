@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from gpukit.backends.simulator import OWN_KERNELS, Simulator, buffer_region
+from gpukit.ops.attention.kernels.spec import Tiles
 from gpukit.plan import Buffer
 from gpukit.sim.engine.threads import Geometry
 from gpukit.sim.launch import Options
@@ -17,17 +18,28 @@ from gpukit.verify.made_up import Operands
 from tests.ops.running import configured, job_for, with_sms
 
 HALF = {"dtype": "f16", "head_dim": 64}
+
+
+def drawing_tiles(**options):
+    job = job_for("attention", arch="sm_90", causal=True, **options)
+    tiles = Tiles(4, 16, 32 if "page_size" in options else 128)
+    return with_sms(configured(job, tiles=tiles, balanced=True, packs_heads=True, splits=1, stream_k=False), 2)
+
+
 JOBS = {
     "simt": lambda: configured(job_for("matmul", variant="tiled", arch="sm_80", m=70, n=70, k=1000), splits=1),
     "mma": lambda: configured(job_for("matmul", arch="sm_80", dtype="f16", m=100, n=64, k=4008), splits=1),
     "naive": lambda: job_for("matmul", variant="naive", arch="sm_80", m=9, n=20, k=301),
     "wgmma": lambda: with_sms(job_for("matmul", variant="wgmma", arch="sm_90", dtype="f16", m=1024, n=64, k=2560), 2),
     "softmax": lambda: job_for("softmax", variant="naive", arch="sm_80", rows=3, cols=1001),
-    "window": lambda: job_for("attention", arch="sm_80", seq=128, seq_kv=4000, causal=True, window=3000, **HALF),
-    "decode": lambda: configured(job_for("attention", arch="sm_80", seq=1, seq_kv=5000, **HALF), splits=2),
-    "drawn tiles": lambda: with_sms(
-        configured(job_for("attention", arch="sm_90", seq=512, seq_kv=4096, causal=True, **HALF), balanced=True), 2
+    "window": lambda: configured(
+        job_for("attention", arch="sm_80", seq=128, seq_kv=4000, causal=True, window=3000, **HALF),
+        splits=1,
+        stream_k=False,
     ),
+    "decode": lambda: configured(job_for("attention", arch="sm_80", seq=1, seq_kv=5000, **HALF), splits=2),
+    "drawn tiles": lambda: drawing_tiles(seq=256, seq_kv=4096, **HALF),
+    "tiles drawn by a warpgroup": lambda: drawing_tiles(seq=128, seq_kv=1024, kv_heads=1, page_size=16),
 }
 
 

@@ -41,7 +41,7 @@ class ScoreMod:
         """`distance` is from the query to the key, as a float of either sign."""
         score = self._tanh(product * self._inner_scale) if self.spec.softcap else product
         if bias is not None:  # -inf hides a key as a mask does, even if its score is NaN
-            score = select(bias == -math.inf, bias, fma(score, self._scale, bias))
+            score = select(bias == -math.inf, -math.inf, fma(score, self._scale, bias))
         elif not self._leaves_scale:
             score = score * self._scale
         return score if slope is None or distance is None else fma(abs(distance), -slope, score)

@@ -16,7 +16,7 @@ from gpukit.ops.attention.kernels.parameters import size
 from gpukit.ops.attention.kernels.query_tile import QueryTile
 from gpukit.ops.attention.kernels.results import store_work
 from gpukit.ops.attention.kernels.scores import ScoreModifier
-from gpukit.ops.attention.kernels.sm90_loads import OperandLoads, OperandPipeline, Steps
+from gpukit.ops.attention.kernels.sm90_loads import OperandLoads, OperandPipeline, Steps, producer_work
 from gpukit.ops.attention.kernels.spec import AttentionSpec, Split
 from gpukit.ops.attention.kernels.work import WorkTile, each_work
 from gpukit.ptx.builder import Built, Kernel
@@ -44,7 +44,7 @@ def attention_sm90(spec: AttentionSpec, store_buffers: int, scheduler_type: type
     bias = BiasTiles.of(k, spec)
     scheduler = scheduler_type(k, size(k, "all_tiles"))
     barriers = [*operands.barriers, *scheduler.pipelines]
-    roles = Roles(k, barriers, [*operands.descriptors, *output.descriptors], operands.producer_work)
+    roles = Roles(k, barriers, [*operands.descriptors, *output.descriptors], producer_work(spec))
 
     k.phase("Producer")
     numbers = scheduler.tiles(is_producer=True, warpgroup=roles if operands.needs_warps else None)

@@ -81,6 +81,11 @@ class Steps:
         return self.count - self.keys <= done
 
 
+def producer_work(spec: AttentionSpec) -> ProducerWork:
+    """Even with the TMA alone, it works out each tile's keys."""
+    return "rows" if spec.has_busy_producer else "indices"
+
+
 class OperandLoads:
     """The pipelines of Q, K and V."""
 
@@ -103,7 +108,6 @@ class OperandLoads:
         self.descriptors: list[TmaDescriptor] = [each.descriptor for each in pipelines if isinstance(each, TmaPipeline)]
         self.gathers = len(self.descriptors) < len(pipelines)
         self.needs_warps = spec.has_busy_producer or spec.has_padding_mask
-        self.producer_work: ProducerWork = "rows" if spec.has_busy_producer else "indices"
 
     @contextmanager
     def producer(self, roles: Roles) -> Iterator[None]:
