@@ -27,7 +27,7 @@ _FLAT = (Tiles(8, 16, 64), Tiles(8, 16, 48), Tiles(8, 16, 32), Tiles(4, 16, 32),
 _SHORT = (Tiles(4, 16, 64), Tiles(4, 16, 32), Tiles(4, 16, 16))
 _RESIDENT_WARPS = 8  # two for each tensor core, so that one multiplies while the other does its softmax
 # For wgmma, by V's head dim. A longer step costs less for each key, but wastes more at a causal edge or a ragged end.
-_WGMMA_KEYS = {64: (128, 96, 80, 64), 128: (176, 128, 96, 80, 64), 192: (96, 80, 64, 48), 256: (64, 48, 32, 16)}
+_WGMMA_KEYS = {64: (128, 96, 80, 64), 128: (176, 128, 96, 80, 64), 192: (96, 80, 64, 48), 256: (64, 48, 32)}
 _BARRIER_BYTES = 1024
 _HELD_PER_WARP = 1024  # elements of a step's K, and as many of V: 32 registers to a thread
 _COPIED_PER_WARP = 4096  # likewise: 32 asynchronous copies to a thread
@@ -250,7 +250,7 @@ def _registers_besides_tiles(spec: AttentionSpec) -> int:
     by_option = [
         (4, scores.softcap),
         (4, sequences.kv_len or sequences.cu_seqlens_q or spec.limits.window),
-        (8, spec.has_busy_producer),
+        (4, spec.packs_heads),
         (8, spec.split is Split.STREAM_K),
         (12, scores.alibi),
         (12, spec.mask),
@@ -271,8 +271,9 @@ def fits_wgmma(spec: AttentionSpec) -> bool:
 def configure_wgmma(task: AttentionTask) -> AttentionConfig:
     shapes = itertools.product(WGMMA_WARPS, _WGMMA_KEYS[round_up(task.v_dim, 64)], _packings(task))
     unsplit = [AttentionConfig("wgmma", Tiles(warps, MMA_M, keys), packs_heads=packs) for warps, keys, packs in shapes]
-    configs = [own for config in unsplit for own in _ways_to_split(task, config) if fits_wgmma(spec_of(task, own))]
-    config = min(configs, key=lambda config: _cost(task, config))
+    configs = [own for config in unsplit for own in _ways_to_split(task, config)]
+    fitting = [config for config in configs if fits_wgmma(spec_of(task, config))]
+    config = min(fitting, key=lambda config: _cost(task, config), default=configs[-1])  # which is the smallest
     spec = spec_of(task, config)
     differ_in_length = task.limits.causal or task.is_packed or "kv_len" in task.layouts or spec.has_padding_mask
     is_balanced = spec.split is Split.NONE and _tile_count(task, spec) > wave(spec) and differ_in_length

@@ -10,7 +10,7 @@ owns 64 queries. Two things keep the tensor cores busy while a softmax runs:
 
 from functools import cache, partial
 
-from gpukit.dtypes import I32, U32
+from gpukit.dtypes import I32
 from gpukit.ops.attention.kernels.bias import BiasTiles
 from gpukit.ops.attention.kernels.parameters import size
 from gpukit.ops.attention.kernels.query_tile import QueryTile
@@ -66,7 +66,7 @@ def _mainloop(
     """A consumer's part. Returns the warp's output, not yet normalised, and the softmax that has its sums."""
     k = work.tile.k
     spec = work.tile.spec
-    steps = Steps.of(work)
+    steps = Steps(work)
     queries, keys, values = operands.queries, operands.keys, operands.values
     depth = round_up(spec.dim, mma_k(spec.dtype))  # the rest of the last panel is zeros
     scores = RegTile.undefined(k, (MMA_M, steps.keys))
@@ -79,17 +79,18 @@ def _mainloop(
     hoist_operand_a(q)  # Q's descriptors are the same in every step
 
     k.phase("Prologue: the first step's S = Q K^T and P = softmax(S)")
-    with modifier.prefetching(steps.first_key(steps.keys)):
+    with modifier.prefetching(steps.first - steps.keys):
         k_tile = keys.consumer_wait()
         mma(scores, q, k_tile.slice_columns(0, depth).T, accumulate=False)
         wgmma_wait(k, pending=0)
         keys.consumer_release(k_tile)
-        queries.consumer_release(q_tile, where=steps.is_last(0))
-        modifier.apply_step(scores, 0)
+        queries.consumer_release(q_tile, where=steps.is_last(steps.first))
+        modifier.apply_step(scores, steps.first)
         p.set(softmax.update(scores).to(spec.dtype))
     _zero_values_after_last_key(work, values, ping_pong.roles)
 
-    with k.loop(steps.keys, steps.count, steps.keys) as done, modifier.prefetching(steps.first_key(done + steps.keys)):
+    current = k.var(steps.first)
+    with steps.after(current) as key, modifier.prefetching(key - steps.keys):
         k.phase("Start this step's S = Q K^T, and the previous step's O += P V")
         k_tile = keys.consumer_wait()
         v_tile = values.consumer_wait()
@@ -100,8 +101,8 @@ def _mainloop(
         k.phase("softmax(S), while P V is still running")
         wgmma_wait(k, pending=1)
         keys.consumer_release(k_tile)
-        queries.consumer_release(q_tile, where=steps.is_last(done))  # early, so the next Q has time to come
-        modifier.apply_step(scores, done)
+        queries.consumer_release(q_tile, where=steps.is_last(key))  # early, so the next Q has time to come
+        modifier.apply_step(scores, key)
         weights = softmax.update(scores)
         _keep_exponentials_before_wait(keys, k_tile, softmax)
 
@@ -113,7 +114,7 @@ def _mainloop(
 
     k.phase("The last step's O += P V")
     v_tile = values.consumer_wait()
-    _zero_values_before_first_key(work, v_tile, ping_pong.roles)
+    _zero_values_before_first_key(work, current.snapshot(), v_tile, ping_pong.roles)
     mma(out, p, v_tile, accumulate=True)
     wgmma_wait(k, pending=0)
     values.consumer_release(v_tile)
@@ -124,26 +125,25 @@ class _StepScores(ScoreModifier):
     """Each warp fetches its own rows of the bias, as soon as it has read the last step's."""
 
     def __init__(self, work: WorkTile, bias: BiasTiles | None) -> None:
-        self._work = work
-        self._steps = Steps.of(work)
-        super().__init__(work.tile, self._steps.first_key(0), bias)
-        self._fetch_bias(0)
+        self._steps = Steps(work)
+        super().__init__(work.tile, self._steps.first, bias)
+        self._fetch_bias(self._steps.first)
 
-    def _fetch_bias(self, done: Value | int) -> None:
+    def _fetch_bias(self, key: Value) -> None:
         if self._bias:
-            self._bias.load(self._tile, self._steps.first_key(done), maximum(self._work.stop, 0))
+            self._bias.load(self._tile, key, maximum(self._steps.work.stop, 0))
             self.k.cp_async_commit()
 
-    def apply_step(self, scores: RegTile, done: Value | int) -> None:
+    def apply_step(self, scores: RegTile, key: Value) -> None:
         k = self.k
         if self._bias:
             k.cp_async_wait()
             k.warp_barrier()
-        self.apply(scores, self._steps.first_key(done))
+        self.apply(scores, key)
         if self._bias:
             k.warp_barrier()
-            with k.when(~self._steps.is_last(done)):
-                self._fetch_bias(done + self._steps.keys)
+            with k.when(~self._steps.is_last(key)):
+                self._fetch_bias(key - self._steps.keys)
 
 
 class _Output:
@@ -191,19 +191,16 @@ def _zero_values_after_last_key(work: WorkTile, values: OperandPipeline, roles: 
             _zero_values(values.consumer_wait(advance=False), maximum(rows - (work.stop - end), 0), rows, roles)
 
 
-def _zero_values_before_first_key(work: WorkTile, v_tile: SmemTile, roles: Roles) -> None:
+def _zero_values_before_first_key(work: WorkTile, first_key: Value, v_tile: SmemTile, roles: Roles) -> None:
     """Likewise, the last step may reach back past every query's window, or into the sequence before."""
     tile = work.tile
     sequences = tile.spec.sequences
     if (tile.spec.limits.window or sequences.cu_seqlens_kv) and not sequences.page_table:
         k = tile.k
-        steps = Steps.of(work)
-        count = maximum(steps.count + (steps.keys - 1), steps.keys).to(U32) // steps.keys
-        first_key = steps.stop - count.to(I32) * steps.keys  # of the last step
         start, _ = tile.band.keys_of(k.constant(0, I32), k.constant(0, I32))  # of the sequence's first query
         first_row = tile.sequence.keys.first
         with k.when(maximum(first_key + first_row, 0) < start + first_row):  # below row 0, the TMA gives zeros
-            _zero_values(v_tile, k.constant(0, I32), minimum(start - first_key, steps.keys), roles)
+            _zero_values(v_tile, k.constant(0, I32), minimum(start - first_key, v_tile.shape[0]), roles)
 
 
 def _zero_values(v_tile: SmemTile, first: Value, end: Value, roles: Roles) -> None:

@@ -14,7 +14,7 @@ from gpukit.ops.attention.kernels.spec import AttentionSpec
 from gpukit.ops.attention.kernels.work import WorkTile
 from gpukit.ptx.builder import Kernel
 from gpukit.ptx.hopper import TmaDescriptor, fence_proxy_async
-from gpukit.ptx.values import Condition, Value
+from gpukit.ptx.values import Condition, Value, Var
 from gpukit.targets import WARP, WARPGROUP
 from gpukit.tiles.cp_async import load_warp_tile, rows_between
 from gpukit.tiles.pipeline import Pipeline
@@ -65,20 +65,26 @@ class Steps:
     even below key 0. Those keys are masked.
     """
 
-    stop: Value
-    count: Value  # of the keys
-    keys: int  # of one step
+    work: WorkTile
 
-    @classmethod
-    def of(cls, work: WorkTile) -> "Steps":
-        return cls(work.stop, work.stop - work.start, work.tile.spec.tiles.keys)
+    @property
+    def keys(self) -> int:
+        return self.work.tile.spec.tiles.keys
 
-    def first_key(self, done: Value | int) -> Value:
-        """Of the step that follows `done` keys."""
-        return self.stop - done - self.keys
+    @property
+    def first(self) -> Value:
+        """A step is known by its first key."""
+        return self.work.stop - self.keys
 
-    def is_last(self, done: Value | int) -> Value:
-        return self.count - self.keys <= done
+    def is_last(self, key: Value) -> Value:
+        return key <= self.work.start
+
+    @contextmanager
+    def after(self, key: Var) -> Iterator[Value]:
+        """A loop over the steps that follow the one at `key`, which it leaves at the last."""
+        with self.work.tile.k.repeat(lambda: key > self.work.start):
+            key -= self.keys
+            yield key.snapshot()
 
 
 def producer_work(spec: AttentionSpec) -> ProducerWork:
@@ -121,17 +127,16 @@ class OperandLoads:
     def load(self, work: WorkTile, roles: Roles) -> None:
         """V is used a step later than K, so it is loaded a step later, and K never waits for it."""
         k = self.k
-        steps = Steps.of(work)
+        steps = Steps(work)
         load_keys = self._step_loader("k", self.keys, self.spec.dim, work, roles)
         load_values = self._step_loader("v", self.values, self.spec.v_dim, work, roles)
-        load_keys(steps.first_key(0))
+        load_keys(steps.first)
         self._load_queries(work, roles)
-        previous_key = k.var(steps.first_key(0))
-        with k.loop(steps.keys, steps.count, steps.keys):
-            load_keys(previous_key - steps.keys)
-            load_values(previous_key.snapshot())
-            previous_key -= steps.keys
-        load_values(previous_key.snapshot())
+        current = k.var(steps.first)
+        with steps.after(current) as key:
+            load_keys(key)
+            load_values(key + steps.keys)
+        load_values(current.snapshot())
 
     def _tma_thread(self, roles: Roles) -> AbstractContextManager[None]:
         return roles.tma_thread() if self.needs_warps else nullcontext()
@@ -166,7 +171,7 @@ class OperandLoads:
 
         table = self.spec.sequences.page_table
         assert table
-        pages = PageWalk(tile, table, Steps.of(work).first_key(0), self.k.warp, _PRODUCER_WARPS)
+        pages = PageWalk(tile, table, Steps(work).first, self.k.warp, _PRODUCER_WARPS)
         in_use = tile.band.keys_of(self.k.constant(0, I32), tile.sequence.queries.count - 1)
 
         def by_pages(first_key: Value) -> None:
