@@ -107,7 +107,7 @@ def draw_arrays(rng, variant, dtype):
     return {name: scattered(rng, own) if moves and name in may_move else own for name, own in arrays.items()}
 
 
-def _changes(rng, variant, seq_kv):
+def _changes(rng, variant, seq_kv, arch):
     if variant not in ARCHES:
         return {}
     changes = pick(rng, {}, {}, {"splits": min(pick(rng, 2, 3, 9), max(seq_kv // 16, 2))}, {"stream_k": True})
@@ -115,7 +115,8 @@ def _changes(rng, variant, seq_kv):
     if variant == "wgmma":
         changes["balanced"] = not changes["stream_k"] and _chance(rng, 0.5)
         return changes | {"tiles": Tiles(pick(rng, 4, 8), 16, pick(rng, 32, 48, 64))}
-    return changes | {"tiles": Tiles(pick(rng, 1, 2, 4), pick(rng, 16, 32), pick(rng, 16, 48), pick(rng, 2, 3))}
+    tiles = Tiles(pick(rng, 1, 2, 4), pick(rng, 16, 32), pick(rng, 16, 48), pick(rng, 2, 3))
+    return changes | {"tiles": replace(tiles, keys=16) if arch == "sm_75" else tiles}  # it has little shared memory
 
 
 def draw_job(seed, variant):
@@ -128,5 +129,5 @@ def draw_job(seed, variant):
         arrays = draw_arrays(rng, variant, dtype.numpy)
     job = job_for("attention", arrays, None, variant, arch, **_options(rng))
     job = with_sms(job, pick(rng, 1, 3, 5))
-    config = replace(job.config, **_changes(rng, variant, job.problem.keys))
+    config = replace(job.config, **_changes(rng, variant, job.problem.keys, arch))
     return checked(Job.unplanned(job.problem, job.target, config, job.layouts)), arrays
