@@ -1,20 +1,23 @@
 #!/usr/bin/env python3
-"""Looks for shapes on which an op is slow: it estimates seeded cases, and sets each beside its floor.
+"""Looks for shapes on which an op is slow: it estimates cases on the A100 and the H100, and sets each beside its floor.
 
-    python scripts/hunt-cliffs.py sweep.jsonl --cases 2000
+    python scripts/hunt-cliffs.py sweep.jsonl
+    python scripts/hunt-cliffs.py configs.jsonl --configs configs/*.yaml
 
-The cases come from real models, and from awkward neighbours of them. Each result is a line of the file, so a sweep
-that was stopped goes on where it was. After a change, `--again 1.5` estimates anew those that were above that ratio.
-The exit status is 1 if any case was refused, or crashed.
+Without `--configs`, the cases are seeded draws from real models, and from awkward neighbours of them. Each result is a
+line of the file, so a sweep that was stopped goes on where it was. After a change, `--again 1.5` estimates anew those
+that were above that ratio. The exit status is 1 if any case was refused, or crashed.
 """
 
 import argparse
+import itertools
 import json
 import math
 import statistics
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -23,12 +26,16 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from gpukit.analysis.estimate.hardware import HARDWARE, LAUNCH_US
 from gpukit.analysis.estimate.model import estimate_job
+from gpukit.bench.configs import read_config
+from gpukit.errors import GpukitError
 from gpukit.layouts import Layout
 from gpukit.ops import OPS
 from gpukit.runtime.jobs import Job
-from gpukit.targets import TARGETS
+from gpukit.targets import TARGETS, Target
 
 Options = dict[str, Any]
+
+SWEPT_TARGETS = (TARGETS["sm_80"], TARGETS["sm_90"])
 
 WIDTHS = (768, 1024, 1280, 2048, 3072, 3584, 4096, 5120, 8192, 11008, 14336)
 VOCABULARIES = (1000, 21841, 30522, 32000, 50257, 128256, 151936, 256000)
@@ -131,6 +138,21 @@ def conv2d(rng: Random) -> Options:
     }
 
 
+def attention(rng: Random) -> Options:
+    heads, kv_heads = rng.choice(((12, 12), (16, 16), (14, 2), (32, 8), (64, 8)))
+    keys = near(rng, (*SEQUENCES, 8192))
+    sizes = rng.choice(
+        [
+            {"seq": keys, "mask": rng.choice(("none", "padding"))},  # an encoder
+            {"seq": keys, "causal": True},  # a prefill
+            {"seq": rng.choice((1, 1, 4, 32)), "seq_kv": 4 * keys, "causal": True},  # decoding
+        ]
+    )
+    head_dim = rng.choice((40, 64, 64, 80, 96, 128, 128, 256))
+    heads_and_type = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "dtype": rng.choice(("f16", "bf16"))}
+    return {"batch": rng.choice((1, 8, 32)), **sizes, **heads_and_type}
+
+
 # For each op, what draws its options, and its weight. Products take longest to estimate.
 DRAWS: dict[str, tuple[Callable[[Random], Options], int]] = {
     "transpose": (transpose, 3),
@@ -140,36 +162,44 @@ DRAWS: dict[str, tuple[Callable[[Random], Options], int]] = {
     "softmax": (softmax, 4),
     "matmul": (matmul, 3),
     "conv2d": (conv2d, 1),
+    "attention": (attention, 1),
 }
 
 
 @dataclass(frozen=True)
 class Case:
     op: str
-    options: Options
-    view: str  # of the first input
-    target: str
+    label: str
+    plan: Callable[[], Job]
 
-    @classmethod
-    def numbered(cls, number: int) -> "Case":
-        rng = Random(number)
-        (op,) = rng.choices(list(DRAWS), [weight for _, weight in DRAWS.values()])
-        draw, _ = DRAWS[op]
-        return cls(op, draw(rng), rng.choice(VIEWS), rng.choice(("sm_80", "sm_90")))
 
-    def job(self) -> Job:
-        options = dict(self.options)
-        shape = options.pop("input_shape", None)  # which only an array can give
-        problem = OPS[self.op].create(options, {})
-        problem = replace(problem, input_shape=shape) if shape else problem
-        layouts = problem.layouts()
-        first = problem.inputs[0]
-        layouts[first] = viewed(layouts[first], self.view)
-        return Job.of(problem, TARGETS[self.target], layouts=layouts)
+def drawn_case(seed: int) -> Case:
+    rng = Random(seed)
+    (op,) = rng.choices(list(DRAWS), [weight for _, weight in DRAWS.values()])
+    draw, _ = DRAWS[op]
+    options = draw(rng)
+    view = rng.choice(VIEWS)
+    target = rng.choice(SWEPT_TARGETS)
+    words = " ".join(f"{name}={value}".replace(" ", "") for name, value in options.items())
+    return Case(op, f"#{seed} {op} {words} {view} {target.gpu.name}", partial(drawn_job, op, options, view, target))
 
-    def __str__(self) -> str:
-        options = " ".join(f"{name}={value}".replace(" ", "") for name, value in self.options.items())
-        return f"{self.op} {options} {self.view} {TARGETS[self.target].gpu.name}"
+
+def drawn_job(op: str, options: Options, view: str, target: Target) -> Job:
+    """`view` is of the first input."""
+    options = dict(options)
+    shape = options.pop("input_shape", None)  # which only an array can give
+    problem = OPS[op].create(options, {})
+    problem = replace(problem, input_shape=shape) if shape else problem
+    layouts = problem.layouts()
+    first = problem.inputs[0]
+    layouts[first] = viewed(layouts[first], view)
+    return Job.of(problem, target, layouts=layouts)
+
+
+def config_cases(paths: Sequence[Path]) -> Iterator[Case]:
+    for path in paths:
+        for case, target in itertools.product(read_config(path), SWEPT_TARGETS):
+            yield Case(case.op.op, f"{case.op.op} {case.label} {target.gpu.name}", partial(case.job, target))
 
 
 def viewed(dense: Layout, view: str) -> Layout:
@@ -190,7 +220,7 @@ def sustained_floor_us(job: Job) -> float:
 
 @dataclass(frozen=True)
 class Result:
-    number: int
+    case: str  # its label
     ratio: float = math.inf  # of the estimate to the floor
     us: float = math.inf
     variant: str = ""
@@ -199,57 +229,66 @@ class Result:
     error: str | None = None
 
     @classmethod
-    def of(cls, number: int) -> "Result":
+    def of(cls, case: Case) -> "Result":
         try:
-            job = Case.numbered(number).job()
+            job = case.plan()
             estimate = estimate_job(job)
-        except Exception as error:  # every case is valid, so this is a finding too
-            return cls(number, error=repr(error))
+        except Exception as error:  # a finding, which must not end the sweep
+            return cls(case.label, error=repr(error))
         ratio = estimate.us / sustained_floor_us(job)
-        return cls(number, ratio, estimate.us, job.config.variant, estimate.limit, job.slow_path)
+        return cls(case.label, ratio, estimate.us, job.config.variant, estimate.limit, job.slow_path)
 
     def __str__(self) -> str:
         found = self.error or f"{self.us:.1f} us, {self.variant}, {self.limit}; {self.slow_path or 'no slow path'}"
-        return f"{self.ratio:5.2f}  #{self.number} {Case.numbered(self.number)}: {found}"
+        return f"{self.ratio:5.2f}  {self.case}: {found}"
 
 
-def report(results: Collection[Result], ops: Sequence[str], worst: int) -> None:
-    by_op = {op: [result for result in results if Case.numbered(result.number).op == op] for op in ops}
-    print("| op | cases | median | 90th percentile | worst | within 1.25 | above 2, with no slow path |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    for op, own in by_op.items():
-        if ratios := sorted(result.ratio for result in own):
-            figures = statistics.median(ratios), ratios[len(ratios) * 9 // 10], ratios[-1]
-            close = statistics.mean(ratio <= 1.25 for ratio in ratios)
-            silent = sum(result.ratio > 2 and not result.slow_path for result in own)
-            print(f"| {op} | {len(own)} | {' | '.join(f'{each:.2f}' for each in figures)} | {close:.0%} | {silent} |")
-    for own in by_op.values():
-        print("", *sorted(own, key=lambda result: -result.ratio)[:worst], sep="\n")
+def report(by_op: dict[str, list[Result]], worst: int) -> None:
+    print("| op | cases | median | 90th percentile | worst | within 1.25 | above 2 | of those, with no slow path |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    for op, results in by_op.items():
+        ratios = sorted(result.ratio for result in results)
+        figures = [f"{each:.2f}" for each in (statistics.median(ratios), ratios[len(ratios) * 9 // 10], ratios[-1])]
+        close = statistics.mean(ratio <= 1.25 for ratio in ratios)
+        far = [result for result in results if result.ratio > 2]
+        silent = [result for result in far if not result.slow_path]
+        cells = op, len(results), *figures, f"{close:.0%}", len(far), len(silent)
+        print(f"| {' | '.join(map(str, cells))} |")
+    for results in by_op.values():
+        print("", *sorted(results, key=lambda result: -result.ratio)[:worst], sep="\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", type=Path, help="of results; it is read, and added to")
-    parser.add_argument("--cases", type=int, default=0, help="how many to draw; with none, it only reports")
-    parser.add_argument("--ops", nargs="+", choices=list(DRAWS), default=list(DRAWS), help="leave out the others")
-    parser.add_argument("--again", type=float, default=math.inf, metavar="RATIO")
-    parser.add_argument("--worst", type=int, default=5, help="cases to list for each op")
+    parser.add_argument("--cases", type=int, default=2000, help="how many to draw (default: 2000)")
+    parser.add_argument("--configs", type=Path, nargs="+", metavar="YAML", help="take their cases, and draw none")
+    parser.add_argument("--ops", nargs="+", choices=list(OPS), default=list(OPS), help="leave out the others")
+    parser.add_argument("--again", type=float, default=math.inf, metavar="RATIO", help="redo results from this up")
+    parser.add_argument("--worst", type=int, default=5, help="cases to list for each op (default: 5)")
     given = parser.parse_args(arguments)
 
     try:
+        cases = list(config_cases(given.configs) if given.configs else map(drawn_case, range(given.cases)))
+    except GpukitError as error:
+        parser.exit(2, f"{error}\n")
+    try:
         given.file.touch()
         lines = given.file.read_text().splitlines()
-        results = {fields["number"]: Result(**fields) for fields in map(json.loads, lines)}  # the latest of each
+        results = {fields["case"]: Result(**fields) for fields in map(json.loads, lines)}  # the latest of each
     except (OSError, ValueError, TypeError, KeyError) as error:
         parser.exit(2, f"{given.file} cannot be used as a file of results: {error}\n")
+
+    by_op: dict[str, list[Result]] = {op: [] for op in given.ops}
     with given.file.open("a", buffering=1) as file:
-        for number in range(given.cases):
-            is_due = number not in results or results[number].ratio >= given.again
-            if is_due and Case.numbered(number).op in given.ops:
-                results[number] = Result.of(number)
-                print(json.dumps(asdict(results[number])), file=file)
-    report(results.values(), given.ops, given.worst)
-    return int(any(result.error for result in results.values()))
+        for case in (case for case in cases if case.op in by_op):
+            result = results.get(case.label)
+            if result is None or result.ratio >= given.again:
+                result = Result.of(case)
+                print(json.dumps(asdict(result)), file=file)
+            by_op[case.op].append(result)
+    report({op: own for op, own in by_op.items() if own}, given.worst)
+    return int(any(result.error for own in by_op.values() for result in own))
 
 
 if __name__ == "__main__":
