@@ -5,7 +5,7 @@ from typing import Literal
 
 from gpukit.plan import Dim3
 
-Kind = Literal["out-of-bounds", "misaligned", "uninitialized", "race", "deadlock", "trap", "mismatch"]
+Kind = Literal["out-of-bounds", "misaligned", "uninitialized", "race", "deadlock", "trap", "mismatch", "invalid-call"]
 # A warning breaks a rule of PTX in a way that is known to work on today's GPUs.
 Severity = Literal["error", "warning"]
 

@@ -71,14 +71,14 @@ def measure() -> None:
     # From here on nothing runs, so the disguise can be made of built-ins, which cost what the real methods do.
     torch.Tensor.data_ptr, torch.Tensor.is_cuda, torch.Tensor.get_device = data_ptr, True, int
     torch._C._cuda_getCurrentRawStream = abs
-    idle = ctypes.c_int.in_dll(ctypes.CDLL(os.environ["STANDIN_LIBRARY"]), "standin_idle")
-    idle.value = 1
+    toggle_idle = ctypes.CDLL(os.environ["STANDIN_LIBRARY"]).standin_toggle_idle
+    toggle_idle()
     timers = {name: [timeit.Timer(column[name], timer=time.thread_time) for column in columns] for name in columns[0]}
     rounds = [[[timer.timeit(CALLS) / CALLS * 1e6 for timer in row] for row in timers.values()] for _ in range(ROUNDS)]
     print("| call | PyTorch, µs | pycuda, µs |\n|---|---|---|")
     for name, least, median in zip(timers, np.min(rounds, 0), np.median(rounds, 0), strict=True):
         print(f"| {name} |", *(f"{usual:.1f} ({best:.1f}) |" for usual, best in zip(median, least, strict=True)))
-    idle.value = 0
+    toggle_idle()
 
 
 def main() -> int:

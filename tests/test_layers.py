@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).parents[1] / "gpukit"
 VOCABULARY = {"dtypes", "targets", "layouts", "sizes", "pieces", "plan", "tensor_maps", "findings", "errors"}
 LIBRARY = {"library", "api", "kernel", "__init__"}
 # Each of these may import those before it, and all the device code.
-HOST = ["files", "sim", "backends", "runtime", "verify", "launchfile", "analysis", "bench"]
+HOST = ["files", "sim", "backends", "runtime", "verify", "launchfile", "analysis", "sanitize", "bench"]
 DEVICE = {"ptx", "tiles", "ops"}
 ALLOWED = {
     **{name: set() for name in VOCABULARY},

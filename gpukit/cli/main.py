@@ -14,6 +14,7 @@ _COMMANDS = {
     "emit-ptx": "Print an op's PTX, or export it for other programs.",
     "inspect": "Estimate a kernel's time, and count its traffic and conflicts.",
     "check": "Find races and bad accesses in any PTX or CUDA kernel.",
+    "sanitize": "Run your own CUDA or Triton program with no GPU, and find its bugs.",
     "bench": "Verify a config's cases, and time or estimate them.",
     "tune": "Find and store the fastest tiles for the cases of a config.",
     "compare": "Say which cases got faster or slower between two saved runs.",

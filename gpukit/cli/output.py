@@ -21,8 +21,12 @@ err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 
 def print_json(fields: Mapping[str, Any]) -> None:
-    """Prints one object. JSON has no NaN or infinity, so those become null."""
-    print(json.dumps(_plain({"schema": SCHEMA, **fields}), indent=2, allow_nan=False))
+    print(json_text(fields))
+
+
+def json_text(fields: Mapping[str, Any]) -> str:
+    """One object. JSON has no NaN or infinity, so those become null."""
+    return json.dumps(_plain({"schema": SCHEMA, **fields}), indent=2, allow_nan=False)
 
 
 def _plain(value: Any) -> Any:
@@ -41,7 +45,7 @@ def notice(text: str) -> None:
     err.print(text, soft_wrap=True)
 
 
-def print_findings(findings: Iterable[Finding], indent: int = 0) -> None:
+def print_findings(findings: Iterable[Finding], indent: int = 0, console: Console = out) -> None:
     for finding in findings:
         folded = finding.count > 1 and finding.kind != "mismatch"
         heading = Text.assemble(
@@ -53,24 +57,25 @@ def print_findings(findings: Iterable[Finding], indent: int = 0) -> None:
             f", byte {finding.offset}" if finding.buffer and finding.offset is not None else "",
             f" ({finding.count} times)" if folded else "",
         )
-        print_indented(heading, indent)
-        print_indented(finding.message, indent + 2)
+        print_indented(heading, indent, console)
+        print_indented(finding.message, indent + 2, console)
         for site in finding.sites:
-            print_indented(f"{site.action} by thread {list(site.thread)} of block {list(site.block)}", indent + 2)
-            print_indented(f"PTX line {site.line}: {site.instruction}", indent + 4)
+            who = f"{site.action} by thread {list(site.thread)} of block {list(site.block)}"
+            print_indented(who, indent + 2, console)
+            print_indented(f"PTX line {site.line}: {site.instruction}", indent + 4, console)
             if site.source:
-                print_source(site.source, indent + 4)
+                print_source(site.source, indent + 4, console)
 
 
-def print_source(source: str, indent: int) -> None:
-    print_indented(f"from {source.removeprefix(os.getcwd() + os.sep)}", indent)
+def print_source(source: str, indent: int, console: Console = out) -> None:
+    print_indented(f"from {source.removeprefix(os.getcwd() + os.sep)}", indent, console)
 
 
-def print_indented(text: str | Text, indent: int) -> None:
+def print_indented(text: str | Text, indent: int, console: Console = out) -> None:
     """Prints the text wrapped to the terminal's width, with every line indented."""
-    for line in Text.assemble(text).wrap(out, max(out.width - indent, 20)):
+    for line in Text.assemble(text).wrap(console, max(console.width - indent, 20)):
         line.rstrip()
-        out.print(Text.assemble(" " * indent, line), soft_wrap=True)
+        console.print(Text.assemble(" " * indent, line), soft_wrap=True)
 
 
 def finding_fields(finding: Finding) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from gpukit.analysis.occupancy import Occupancy, occupancy
+from gpukit.sanitize.native.build import toolkit_headers
 from gpukit.targets import TARGETS
-from tests.standin.build import toolkit_headers
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ import pytest
 import gpukit
 from gpukit.backends.context import primary_context
 from gpukit.backends.cuda import Cuda
+from gpukit.sanitize.driver.functions import DriverModule
+from gpukit.sanitize.driver.state import PRIMARY_CONTEXT
 from tests.backends.test_timing import BRIEF
 from tests.library import posing
 from tests.library.cases import numbers
-from tests.standin.contexts import PRIMARY_CONTEXT
 from tests.standin.driver import the_driver
-from tests.standin.images import Module
 
 pytestmark = pytest.mark.standin
 
@@ -77,7 +77,7 @@ def test_host_and_device_arrays_share_a_loaded_kernel():
     started_pycuda()
     for call in calls()[:3]:
         call()
-    modules = [handle for handle, thing in the_driver().objects.items() if isinstance(thing, Module)]
+    modules = [handle for handle, thing in the_driver().objects.items() if isinstance(thing, DriverModule)]
     assert [the_driver().owners[handle] for handle in modules] == [PRIMARY_CONTEXT]
 
 

@@ -20,17 +20,21 @@ from gpukit.launchfile.check import check_launch_file
 from gpukit.launchfile.reader import read_launch_file
 from gpukit.layouts import address_of
 from gpukit.plan import Buffer, Plan
+from gpukit.sanitize.driver.functions import DriverModule
 from gpukit.sim.units.tensor_map_encoding import encode
 from gpukit.tensor_maps import TensorMap
 from tests.backends.kernels import AXPY, CASES, GATHER, POKE, RELAY, SCAN, TRANSPOSE, entry, plan
 from tests.standin.driver import L2_BYTES, the_driver
-from tests.standin.images import Module
 
 pytestmark = pytest.mark.standin
 
 
 def loaded_as():
-    return ["cubin" if thing.cubin else "ptx" for thing in the_driver().objects.values() if isinstance(thing, Module)]
+    return [
+        "cubin" if thing.image.cubin else "ptx"
+        for thing in the_driver().objects.values()
+        if isinstance(thing, DriverModule)
+    ]
 
 
 def poked(backend, kernel=POKE):

@@ -16,12 +16,12 @@ from gpukit.errors import InputError
 from gpukit.ops import OPS
 from gpukit.plan import AddressOf, Buffer
 from gpukit.runtime.jobs import Job
+from gpukit.sanitize.driver.pointers import read_list
 from gpukit.verify.made_up import Operands
 from tests.backends.kernels import POKE, plan
 from tests.backends.test_timing import BRIEF
 from tests.library import posing
 from tests.standin.driver import the_driver
-from tests.standin.pointers import host_array
 
 pytestmark = pytest.mark.standin(sm=90)
 
@@ -54,7 +54,7 @@ def launches_during(work):
             outside.append(entry.name)
         else:
             sizes = [parameter.count for parameter in entry.parameters]
-            arguments = map(ctypes.string_at, host_array(values, len(sizes), ctypes.c_uint64).tolist(), sizes)
+            arguments = map(ctypes.string_at, read_list(values, len(sizes)), sizes)
             relative = [without_addresses(argument, current) for argument in arguments]
             groups[-1].append(DriverLaunch(function, geometry[:3], geometry[3:], shared_bytes, relative))
         launch_kernel(function, *rest)

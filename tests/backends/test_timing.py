@@ -16,10 +16,12 @@ from gpukit.backends.simulator import Simulator
 from gpukit.backends.timing import HOLD_ATTEMPTS, Stopwatch
 from gpukit.dtypes import U64
 from gpukit.plan import Buffer, Entry, Parameter
+from gpukit.sanitize.driver.copies import BYTES_PER_US
+from gpukit.sanitize.driver.device import BUS_ID
+from gpukit.sanitize.driver.launches import LAUNCH_US
 from gpukit.targets import TARGETS
 from tests.backends.kernels import POKE, plan
-from tests.standin.driver import BUS_ID, HOST_US, L2_BYTES, LAUNCH_US, the_driver
-from tests.standin.memory import BYTES_PER_US
+from tests.standin.driver import HOST_US, L2_BYTES, the_driver
 
 FLUSH_US = 30
 PATIENCE_US = 1e5

@@ -22,12 +22,13 @@ from gpukit.errors import UnsupportedError
 from gpukit.ops import OPS
 from gpukit.runtime.jobs import Job
 from gpukit.runtime.tuning_store import Slot
+from gpukit.sanitize.driver.copies import BYTES_PER_US
+from gpukit.sanitize.driver.launches import LAUNCH_US
 from gpukit.targets import TARGETS
 from tests.backends.kernels import POKE, plan
 from tests.bench.test_peers import NumpyAsCupy
 from tests.cli.calling import made_up_estimate
-from tests.standin.driver import LAUNCH_US, the_driver
-from tests.standin.memory import BYTES_PER_US
+from tests.standin.driver import the_driver
 
 pytestmark = pytest.mark.standin
 BRIEF = Effort(warm_up_seconds=0, shortest_seconds=0, settled_samples=5)

@@ -6,9 +6,9 @@ import pytest
 
 from gpukit.ops import OPS
 from gpukit.ptx.parser import parse_module
+from gpukit.sanitize.native.build import LIBPYTHON
 from tests.cli.calling import call, fine, refusal
 from tests.conftest import require
-from tests.standin.build import LIBPYTHON
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ger.c"
 MANUAL = Path(__file__).parents[2] / "docs" / "exporting.md"

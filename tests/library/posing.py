@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 
 from gpukit.backends.context import primary_context
+from gpukit.sanitize.driver.pointers import host_array
 from gpukit.sim.engine.regions import Region
 from tests.standin.driver import the_driver
-from tests.standin.pointers import host_array
 
 
 def new_stream():
@@ -22,7 +22,7 @@ def new_stream():
 def adopt(address, size, owner):
     """Makes host memory the stand-in's, at the same address. It is kept for good, so no two regions overlap."""
     stand_in = the_driver()
-    with stand_in._lock:
+    with stand_in.lock:
         if size and not any(region.base == address for region in stand_in.memory.regions):
             stand_in.memory.add(Region(hex(address), "global", address, size, host_array(address, size)))
             stand_in.objects[address] = owner

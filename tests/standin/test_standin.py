@@ -9,11 +9,12 @@ from ctypes import byref, c_float, c_size_t, c_uint64, c_void_p
 import pytest
 
 from gpukit.backends.ptxas import assemble
+from gpukit.sanitize.driver.status import CudaStatus
+from gpukit.sanitize.native.build import LIBPYTHON
 from gpukit.targets import TARGETS
 from tests.backends.kernels import AXPY, POKE, RELAY, entry
 from tests.conftest import require
-from tests.standin.build import HERE, LIBPYTHON
-from tests.standin.status import Status
+from tests.standin.build import HERE
 
 
 def started():
@@ -52,22 +53,22 @@ def test_a_c_program_needs_only_lcuda(standin_env, tmp_path):
 @pytest.mark.standin
 def test_calls_need_the_driver_started_and_a_context_on_their_own_thread():
     cuda = ctypes.CDLL("libcuda.so.1")
-    assert cuda.cuCtxSynchronize() == Status.NOT_INITIALIZED
+    assert cuda.cuCtxSynchronize() == CudaStatus.NOT_INITIALIZED
     assert cuda.cuInit(0) == 0
-    assert cuda.cuCtxSynchronize() == Status.INVALID_CONTEXT
+    assert cuda.cuCtxSynchronize() == CudaStatus.INVALID_CONTEXT
     assert started().cuCtxSynchronize() == 0
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(cuda.cuCtxSynchronize).result() == Status.INVALID_CONTEXT
+        assert pool.submit(cuda.cuCtxSynchronize).result() == CudaStatus.INVALID_CONTEXT
 
 
 @pytest.mark.standin(memory=1000)
 def test_memory_is_limited_and_bounded():
     cuda = started()
     address = allocated(cuda, 600)
-    assert cuda.cuMemAlloc_v2(byref(c_uint64()), c_size_t(600)) == Status.OUT_OF_MEMORY
-    assert cuda.cuMemAlloc_v2(byref(c_uint64()), c_size_t(0)) == Status.INVALID_VALUE
-    assert cuda.cuMemcpyHtoD_v2(address, bytes(601), c_size_t(601)) == Status.INVALID_VALUE
-    assert [cuda.cuMemFree_v2(address) for _ in range(2)] == [0, Status.INVALID_VALUE]
+    assert cuda.cuMemAlloc_v2(byref(c_uint64()), c_size_t(600)) == CudaStatus.OUT_OF_MEMORY
+    assert cuda.cuMemAlloc_v2(byref(c_uint64()), c_size_t(0)) == CudaStatus.INVALID_VALUE
+    assert cuda.cuMemcpyHtoD_v2(address, bytes(601), c_size_t(601)) == CudaStatus.INVALID_VALUE
+    assert [cuda.cuMemFree_v2(address) for _ in range(2)] == [0, CudaStatus.INVALID_VALUE]
 
 
 @pytest.mark.standin
@@ -76,11 +77,11 @@ def test_handles_are_checked():
     module, function = loaded(cuda, POKE)
     arguments = (allocated(cuda, 4), c_uint64(0))
     assert launch(cuda, function, *arguments) == 0
-    assert launch(cuda, module, *arguments) == Status.INVALID_HANDLE
-    assert launch(cuda, function, *arguments, stream=module) == Status.INVALID_HANDLE
-    assert cuda.cuModuleGetFunction(byref(c_void_p()), module, b"absent") == Status.NOT_FOUND
+    assert launch(cuda, module, *arguments) == CudaStatus.INVALID_HANDLE
+    assert launch(cuda, function, *arguments, stream=module) == CudaStatus.INVALID_HANDLE
+    assert cuda.cuModuleGetFunction(byref(c_void_p()), module, b"absent") == CudaStatus.NOT_FOUND
     assert cuda.cuModuleUnload(module) == 0
-    assert launch(cuda, function, *arguments) == Status.INVALID_HANDLE
+    assert launch(cuda, function, *arguments) == CudaStatus.INVALID_HANDLE
 
 
 @pytest.mark.standin
@@ -89,7 +90,7 @@ def test_a_function_is_launched_only_in_its_own_context():
     _, function = loaded(cuda, POKE)
     arguments = (allocated(cuda, 4), c_uint64(0))
     other = importlib.import_module("pycuda.driver").Device(0).make_context()
-    assert launch(cuda, function, *arguments) == Status.INVALID_HANDLE
+    assert launch(cuda, function, *arguments) == CudaStatus.INVALID_HANDLE
     other.pop()
     assert launch(cuda, function, *arguments) == 0
 
@@ -99,10 +100,10 @@ def test_launches_keep_to_the_limits_on_threads_and_shared_memory():
     cuda = started()
     _, function = loaded(cuda, RELAY)
     arguments = (allocated(cuda, 4), c_uint64(0))
-    assert launch(cuda, function, *arguments, threads=1025, shared=4) == Status.INVALID_VALUE
+    assert launch(cuda, function, *arguments, threads=1025, shared=4) == CudaStatus.INVALID_VALUE
     assert launch(cuda, function, *arguments, shared=47 * 1024) == 0
-    assert launch(cuda, function, *arguments, shared=47 * 1024 + 1) == Status.INVALID_VALUE
-    assert cuda.cuFuncSetAttribute(function, 8, 63 * 1024 + 1) == Status.INVALID_VALUE
+    assert launch(cuda, function, *arguments, shared=47 * 1024 + 1) == CudaStatus.INVALID_VALUE
+    assert cuda.cuFuncSetAttribute(function, 8, 63 * 1024 + 1) == CudaStatus.INVALID_VALUE
     assert cuda.cuFuncSetAttribute(function, 8, 63 * 1024) == 0
     assert launch(cuda, function, *arguments, shared=63 * 1024) == 0
 
@@ -111,8 +112,8 @@ def test_launches_keep_to_the_limits_on_threads_and_shared_memory():
 def test_a_fault_shows_at_the_next_wait_and_then_lasts():
     cuda = started()
     assert launch(cuda, loaded(cuda, POKE)[1], allocated(cuda, 4), c_uint64(4)) == 0
-    assert cuda.cuCtxSynchronize() == Status.ILLEGAL_ADDRESS
-    assert cuda.cuMemAlloc_v2(byref(c_uint64()), c_size_t(4)) == Status.ILLEGAL_ADDRESS
+    assert cuda.cuCtxSynchronize() == CudaStatus.ILLEGAL_ADDRESS
+    assert cuda.cuMemAlloc_v2(byref(c_uint64()), c_size_t(4)) == CudaStatus.ILLEGAL_ADDRESS
 
 
 @pytest.mark.standin(sm=86)
@@ -120,13 +121,13 @@ def test_images_must_suit_the_device():
     cuda = started()
     cubins = {name: assemble(POKE, TARGETS[name]).cubin for name in ("sm_75", "sm_80", "sm_89")}
     expected = {
-        cubins["sm_80"]: Status.SUCCESS,
-        cubins["sm_75"]: Status.NO_BINARY_FOR_GPU,
-        cubins["sm_89"]: Status.NO_BINARY_FOR_GPU,
-        cubins["sm_80"].replace(b"poke", b"peek"): Status.INVALID_IMAGE,
-        entry(target="sm_90", version="7.8").ptx.encode(): Status.INVALID_PTX,
-        entry(version="9.1").ptx.encode(): Status.UNSUPPORTED_PTX_VERSION,
-        b"no PTX": Status.INVALID_IMAGE,
+        cubins["sm_80"]: CudaStatus.SUCCESS,
+        cubins["sm_75"]: CudaStatus.NO_BINARY_FOR_GPU,
+        cubins["sm_89"]: CudaStatus.NO_BINARY_FOR_GPU,
+        cubins["sm_80"].replace(b"poke", b"peek"): CudaStatus.INVALID_IMAGE,
+        entry(target="sm_90", version="7.8").ptx.encode(): CudaStatus.INVALID_PTX,
+        entry(version="9.1").ptx.encode(): CudaStatus.UNSUPPORTED_PTX_VERSION,
+        b"no PTX": CudaStatus.INVALID_IMAGE,
     }
     statuses = [cuda.cuModuleLoadData(byref(c_void_p()), image) for image in expected]
     assert statuses == list(expected.values())
@@ -138,7 +139,7 @@ def test_an_event_is_not_ready_until_the_host_has_waited():
     event = c_void_p()
     elapsed_time = getattr(cuda, "cuEventElapsedTime_v2", None) or cuda.cuEventElapsedTime
     assert cuda.cuEventCreate(byref(event), 0) == 0
-    assert elapsed_time(byref(c_float()), event, event) == Status.INVALID_HANDLE
+    assert elapsed_time(byref(c_float()), event, event) == CudaStatus.INVALID_HANDLE
     assert cuda.cuEventRecord(event, None) == 0
-    assert elapsed_time(byref(c_float()), event, event) == cuda.cuEventQuery(event) == Status.NOT_READY
+    assert elapsed_time(byref(c_float()), event, event) == cuda.cuEventQuery(event) == CudaStatus.NOT_READY
     assert cuda.cuEventSynchronize(event) == cuda.cuEventQuery(event) == 0

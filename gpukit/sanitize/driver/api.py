@@ -1,0 +1,17 @@
+"""The whole driver API."""
+
+from collections.abc import Sequence
+
+from gpukit.sanitize.driver.contexts import ContextCalls
+from gpukit.sanitize.driver.copies import CopyCalls
+from gpukit.sanitize.driver.launches import LaunchCalls
+from gpukit.sanitize.driver.status import CudaStatus
+from gpukit.sanitize.driver.tensor_maps import TensorMapCalls
+
+
+class CudaDriver(ContextCalls, CopyCalls, LaunchCalls, TensorMapCalls):
+    def call(self, name: str, arguments: Sequence[int]) -> CudaStatus:
+        status = super().call(name, arguments)
+        if status == CudaStatus.INVALID_CONFIGURATION and not name.startswith("cuda"):
+            return CudaStatus.INVALID_VALUE
+        return status

@@ -1,0 +1,1 @@
+"""The C side of libcuda and libcudart, which hands each call to Python."""
