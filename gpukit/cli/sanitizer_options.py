@@ -31,7 +31,7 @@ _FLAGS = (
     ),
     click.option(
         "--batch-threads",
-        type=click.IntRange(min=1),
+        type=click.IntRange(1, 2**20),
         metavar="N",
         default=Options.batch_threads,
         show_default=True,

@@ -69,7 +69,7 @@ class Observer:
     # Fences.
 
     def on_fence(self, threads: Threads, scope: str, acquires: bool, releases: bool) -> None:
-        """A fence or membar, or the release before a store or atomic. The scope is cta, cluster, gpu or sys."""
+        """A fence or membar, or the release before an access, or the acquire after one. Its scope is a PTX name."""
 
     def on_proxy_fence(self, threads: Threads, space: str) -> None:
         """A fence.proxy.async for one state space, or with "generic" for all."""
@@ -85,8 +85,8 @@ class Observer:
     def on_block_barrier(self, threads: Threads) -> None:
         """Whole blocks pass a bar.sync together, with no wait. Any other bar has the three events below."""
 
-    def on_barrier_reach(self, barrier: BarrierState) -> None:
-        """Some threads reach a named barrier, and have set its thread count."""
+    def on_barrier_reach(self, barrier: BarrierState, threads: Threads) -> None:
+        """`threads` reach a named barrier, and have set its thread count."""
 
     def on_barrier_arrive(self, barrier: BarrierState, warps: Array) -> None:
         """All live lanes of these [block, warp] have reached it, so each of the warps counts as one arrival."""

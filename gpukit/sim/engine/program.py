@@ -55,6 +55,8 @@ class Op:
     base: Symbol | None = None  # of the address that it accesses
     addresses_taken: tuple[PlacedVariable, ...] = ()
     stores: MemoryWrite | None = None
+    reads_strongly: bool = False  # it is an atom, or a volatile, relaxed or acquiring load
+    is_fence: bool = False  # or it releases or acquires
     uses_async_proxy: bool = False  # it is a bulk copy or a wgmma instruction
     maps_address: bool = False  # it is a mapa
 
@@ -63,6 +65,9 @@ class Op:
     needs_warpgroup: bool = False  # it gathers all four warps of a warpgroup instead
     barrier_members: Reader | Literal["block"] | None = None  # the same for a barrier, which gathers them itself
     syncs_part_of_block: bool = False  # it is a barrier with a thread count, or it arrives at an mbarrier
+
+    def has(self, modifier: str) -> bool:
+        return modifier in self.instruction.opcode.split(".")
 
     @property
     def is_branch_or_exit(self) -> bool:

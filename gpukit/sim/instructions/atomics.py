@@ -92,6 +92,8 @@ def atomic(ins: Decoder) -> Step:
     targets = ins.items(operands[0], length) if returns and operands[0] != "_" else ()
     writers = [ins.dest(item, ins.type) for item in targets]
     release = fence_step(ins, acquires=False, releases=True) if ins.has("release") or ins.has("acq_rel") else None
+    acquire = fence_step(ins, acquires=True, releases=False) if ins.has("acquire") or ins.has("acq_rel") else None
+    ins.op.reads_strongly = returns
     ins.op.stores = MemoryWrite(space, size)
 
     def update(batch: Batch, access: Access, values: list[Array]) -> Array:
@@ -120,5 +122,7 @@ def atomic(ins: Decoder) -> Step:
             found[access.positions] = update(batch, access, [value[access.positions].ravel() for value in values])
         for write, column in zip(writers, np.ascontiguousarray(found.T), strict=False):
             write(batch.registers, threads.spread(column), threads)
+        if acquire:
+            acquire(batch, threads)
 
     return step

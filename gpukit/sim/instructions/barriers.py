@@ -61,7 +61,7 @@ class _CtaBarrier(BarrierState):
         self.pc = batch.pc
         self.expected[threads.index // batch.geometry.padded_threads] = counts // WARP
         self.early_lanes |= threads.mask
-        batch.observer.on_barrier_reach(self)
+        batch.observer.on_barrier_reach(self, threads)
         if waits:
             self.waiters |= threads.mask
             batch.scheduler.wait(batch.pc, threads.mask)

@@ -46,6 +46,7 @@ def scope_of(ins: Decoder) -> str:
 def fence_step(ins: Decoder, acquires: bool, releases: bool) -> Step:
     """A fence at the instruction's scope. Memory is always coherent here, so only observers care."""
     scope = scope_of(ins)
+    ins.op.is_fence = True
     return lambda batch, threads: batch.observer.on_fence(threads, scope, acquires, releases)
 
 
@@ -58,6 +59,8 @@ def load(ins: Decoder) -> Step:
     space, read_address = ins.address(address, ins.space())
     writers = [ins.dest(operand, ins.type) for operand in ins.items(target, length)]
     strong = any(map(ins.has, _STRONG))
+    acquire = fence_step(ins, acquires=True, releases=False) if ins.has("acquire") else None
+    ins.op.reads_strongly = strong
 
     def step(batch: Batch, threads: Threads) -> None:
         addresses = read_address(batch.registers)
@@ -70,6 +73,8 @@ def load(ins: Decoder) -> Step:
         elements = np.ascontiguousarray(items.view(dtype).reshape(-1, length).T)
         for write, values in zip(writers, elements, strict=True):
             write(batch.registers, values, threads)
+        if acquire:
+            acquire(batch, threads)
 
     return step
 

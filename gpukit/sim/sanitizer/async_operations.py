@@ -19,7 +19,6 @@ from gpukit.sim.sanitizer.clocks import VectorClocks
 from gpukit.targets import WARP
 
 _NEVER = np.iinfo(np.int32).max
-_ALL_LANES = np.array([0xFFFF_FFFF], np.uint32)
 _FIRST_ROWS = 64  # the tables double as they fill
 # The columns of `facts`.
 _PC, _THREAD, _BLOCK, _WRITES = range(4)
@@ -33,13 +32,15 @@ class AsyncOperations(Observer):
         self.clocks = clocks
         self.log = log
         self.geometry = clocks.geometry
+        clocks.on_split.append(self._widen)
 
     def on_batch_start(self, first_block: int, blocks: int) -> None:
         self.rows = 1
         self.facts = np.zeros((_FIRST_ROWS, 4), np.int32)
-        # For each warp of the cluster: when it first waited for the operation, and which of its lanes have.
-        self.wait_times = np.full((_FIRST_ROWS, self.geometry.cluster_warps), _NEVER, np.int32)
-        self.waited_lanes = np.zeros(self.wait_times.shape, np.uint32)
+        self.wait_times = np.full((_FIRST_ROWS, self.clocks.columns), _NEVER, np.int32)  # each column's first
+
+    def _widen(self, entries: Array) -> None:
+        self.wait_times = self.wait_times.take(entries[: self.clocks.columns], axis=1)
 
     def on_st_async_start(self, mbarrier: MbarrierState, copies: MbarrierCopies, target: Access, values: Array) -> None:
         self._start(copies.operations, copies.pc, copies.threads, copies.blocks, writes=True)
@@ -64,7 +65,6 @@ class AsyncOperations(Observer):
             padding = (0, self.rows), (0, 0)
             self.facts = np.pad(self.facts, padding)
             self.wait_times = np.pad(self.wait_times, padding, constant_values=_NEVER)
-            self.waited_lanes = np.pad(self.waited_lanes, padding)
         facts = self.facts[first : self.rows].T
         facts[_PC] = pc
         facts[_THREAD] = threads
@@ -72,30 +72,28 @@ class AsyncOperations(Observer):
         facts[_WRITES] = writes
 
     def on_bulk_read_complete(self, operations: Array, threads: Array) -> None:
-        warps, lanes = np.divmod(threads, WARP)
-        self.waited(operations, warps, (1 << lanes).astype(np.uint32))
+        self.clocks.select_threads(threads)
+        self.waited(operations, self.clocks.column_of[threads])
 
     def on_wgmma_complete(self, complete: Sequence[WgmmaOperation], pending: Sequence[WgmmaOperation]) -> None:
         # Kernels free a stage with one arrival for a whole warpgroup, so each warp's wait covers the reads of all four.
+        groups = self.clocks.groups
         operations = np.concatenate([wgmma.operations for wgmma in complete])
-        warpgroups = np.concatenate([wgmma.warpgroups for wgmma in complete])
-        self.waited(operations[:, None], warpgroups[:, None] + np.arange(WARPGROUP_WARPS), _ALL_LANES)
+        blocks, firsts = np.divmod(np.concatenate([wgmma.warpgroups for wgmma in complete]), self.geometry.warps)
+        which, members = np.nonzero(firsts[:, None] // WARPGROUP_WARPS == groups.warps // WARPGROUP_WARPS)
+        self.waited(operations[which], blocks[which] * groups.count % self.clocks.columns + members)
 
-    def waited(self, operations: Array, warp_numbers: Array, lanes: Array) -> None:
-        """These lanes of these warps have waited for these operations. The three arrays broadcast together."""
-        at = operations, warp_numbers % self.geometry.cluster_warps
-        now = self.clocks.tick()
-        self.wait_times[at] = np.minimum(self.wait_times[at], np.where(lanes != 0, now, _NEVER))
-        self.waited_lanes[at] |= lanes
+    def waited(self, operations: Array, columns: Array) -> None:
+        """The group in each of `columns` has waited for its one of `operations`."""
+        self.wait_times[operations, columns] = np.minimum(self.wait_times[operations, columns], self.clocks.tick())
 
-    def happen_before(self, operations: Array, threads: Array) -> Array:
+    def happen_before(self, operations: Array, threads: Array, by_warp: bool = False) -> Array:
         """Whether each operation happens before what its thread does now."""
-        columns = self.geometry.cluster_warps
-        warps = threads // WARP
-        ordered: Array = self.waited_lanes[operations, warps % columns] >> threads % WARP & 1 != 0
-        others = np.flatnonzero(~ordered)  # have not waited themselves, but may be ordered after a warp that has
+        clocks = self.clocks
+        ordered: Array = self.wait_times[operations, clocks.column_of[threads]] != _NEVER
+        others = (~ordered).nonzero()[0]  # have not waited themselves, but may be ordered after a group that has
         if len(others):
-            known = self.clocks.known_by_warp[warps[others], :columns]
+            known = clocks.table(by_warp)[clocks.row_of[threads[others]], : clocks.columns]
             ordered[others] = (self.wait_times[operations[others]] <= known).any(axis=1)
         return ordered
 

@@ -8,16 +8,18 @@ is asked only about chunks that ordinary instructions have touched since.
 import numpy as np
 
 from gpukit.dtypes import Array
+from gpukit.findings import Severity
 from gpukit.sim.engine.regions import Access
 from gpukit.sim.engine.threads import WARPGROUP
 from gpukit.sim.sanitizer.async_operations import AsyncOperations
 from gpukit.sim.sanitizer.clocks import IN_FLIGHT, ORDERED
-from gpukit.sim.sanitizer.shadow import Shadow
+from gpukit.sim.sanitizer.shadow import ONLY_BY_WARP, Shadow
 from gpukit.targets import VECTOR_BYTES, WARP
 
 # The writer of a chunk is an operation's number, 0 for none, or one of these.
 _ORDINARY_STORE = -1
 _ORDINARY_COPY = -2  # compilers put no proxy fence after a cp.async, so it needs none here
+_NEEDS_NO_FENCE = 1  # in place of the stamp of a cp.async
 BULK_READER = -1  # the row of `readers` that is for bulk copies
 
 
@@ -34,14 +36,13 @@ class AsyncShadow:
         warpgroups = self.clocks.geometry.padded_threads // WARPGROUP
         self.writers = np.zeros(count, np.int32)
         self.readers = np.zeros((warpgroups + 1, count), np.int32)  # each warpgroup's last wgmma, and the last copy
-        self.has_ordinary_reads = np.zeros(count, bool)  # or atomics
+        self.ordinary_accesses = np.zeros(count, np.int64)  # the stamp of the last, since a bulk copy wrote it
 
-    def ordinary(self, access: Access, action: str, in_flight: bool = False) -> None:
+    def ordinary(self, access: Access, stamps: Array, action: str, in_flight: bool = False) -> None:
         """Check and record an access through the generic proxy."""
         chunks = (access.offsets // VECTOR_BYTES)[:, None]
         self._check_complete(access.pc, self.writers[chunks], chunks, access.threads, action)
-        if action != "write":
-            self.has_ordinary_reads[chunks] = True
+        self.ordinary_accesses[chunks[:, 0]] = _NEEDS_NO_FENCE if in_flight else stamps
         if action != "read":
             self._check_readers(access.pc, chunks, access.threads, action)
             self.writers[chunks] = _ORDINARY_COPY if in_flight else _ORDINARY_STORE
@@ -66,11 +67,12 @@ class AsyncShadow:
         writers = self.writers[chunks]
         self._check_complete(pc, writers, chunks, threads, "write")
         self._check_readers(pc, chunks, threads, "write")
-        ordinary = (writers <= 0) | self.has_ordinary_reads[chunks]
+        ordinary = (writers <= 0) | (self.ordinary_accesses[chunks] != 0)
         if ordinary.any():
             access = self._as_access(pc, chunks, threads, ordinary)
             self.shadow.bulk_write(access, self.clocks.stamps(pc, access.threads))
-            self.has_ordinary_reads[chunks] = False
+            self._check_refill(access, self.ordinary_accesses[chunks[ordinary]])
+            self.ordinary_accesses[chunks] = 0
         self.writers[chunks] = operations[:, None]
         winners = self.writers[chunks]  # several threads of this instruction may share a chunk
         self._check_complete(pc, np.where(winners == operations[:, None], 0, winners), chunks, threads, "write")
@@ -92,21 +94,42 @@ class AsyncShadow:
             access.threads = access.threads + WARP
 
     def _check_proxy_fence(self, access: Access, written: Array) -> None:
-        clocks = self.clocks
-        is_store = (written > clocks.ordered_stamp) & (written < IN_FLIGHT)
-        unfenced = is_store & ~clocks.has_proxy_fence(written, access.threads[:, None])
-        rows, _ = np.nonzero(unfenced)
-        if not len(rows):
-            return
-        stamps = written[unfenced]
-        # Those that are not ordered at all have been reported already.
-        ordered = np.flatnonzero(clocks.distance(stamps, access.threads[rows]) == ORDERED)
-        if len(ordered):
-            row = int(rows[ordered[0]])
-            write = clocks.witness("write", int(stamps[ordered[0]]))
-            read = self.log.witness("read", access.threads[row], access.pc)
+        rows, stamps = self._unfenced(access, written)
+        if len(rows):
+            by_warp = self.clocks.has_proxy_fence(stamps, access.threads[rows], by_warp=True)
             message = "asynchronous read of shared memory with no fence.proxy.async after the ordinary write"
-            self.log.add("race", message, [write, read], len(ordered), self.region.name, access.offset_of(row))
+            self._report_unfenced(access, rows[~by_warp], stamps[~by_warp], ("write", "read"), message, "error")
+            message = f"ordinary write and fence.proxy.async before an asynchronous read, {ONLY_BY_WARP}"
+            self._report_unfenced(access, rows[by_warp], stamps[by_warp], ("write", "read"), message, "warning")
+
+    def _check_refill(self, access: Access, earlier: Array) -> None:
+        """Many kernels go without this fence, and nearly always get away with it."""
+        rows, stamps = self._unfenced(access, earlier[:, None])
+        message = "a bulk copy overwrites shared memory with no fence.proxy.async after an ordinary access to it"
+        self._report_unfenced(access, rows, stamps, ("access", "write"), message, "warning")
+
+    def _unfenced(self, access: Access, earlier: Array) -> tuple[Array, Array]:
+        """The ordinary accesses in `earlier` that no proxy fence follows: their rows, and their stamps."""
+        clocks = self.clocks
+        is_ordinary = (earlier > clocks.ordered_stamp) & (earlier < IN_FLIGHT)
+        unfenced = is_ordinary & ~clocks.has_proxy_fence(earlier, access.threads[:, None])
+        rows, _ = unfenced.nonzero()
+        stamps = earlier[unfenced]
+        if not len(rows):
+            return rows, stamps
+        # Those that are not ordered at all have been reported already.
+        ordered = clocks.distance(stamps, access.threads[rows], by_warp=True) == ORDERED
+        return rows[ordered], stamps[ordered]
+
+    def _report_unfenced(
+        self, access: Access, rows: Array, stamps: Array, actions: tuple[str, str], message: str, severity: Severity
+    ) -> None:
+        if len(rows):
+            row = int(rows[0])
+            earlier = self.clocks.witness(actions[0], int(stamps[0]))
+            witnesses = earlier, self.log.witness(actions[1], access.threads[row], access.pc)
+            offset = access.offset_of(row)
+            self.log.add("race", message, witnesses, len(rows), self.region.name, offset, severity=severity)
 
     def _check_readers(self, pc: int, chunks: Array, threads: Array, action: str) -> None:
         for readers in self.readers:
@@ -131,14 +154,19 @@ class AsyncShadow:
         if not len(late):
             return
 
-        first = int(late[0])
+        by_warp = self.operations.happen_before(operations[late], threads[late], by_warp=True)
+        severity: Severity = "warning" if by_warp.all() else "error"
+        first = int(late[np.argmin(by_warp)])
         operation = int(operations[first])
         witness = self.operations.witness(operation)
         doing = "writing" if witness.action == "write" else "reading"
         message = f"{action} of shared memory that {self.operations.name(operation)} may still be {doing}"
+        if severity == "warning":
+            message += f"; they are {ONLY_BY_WARP}"
         chunk = int(chunks[rows[first // threads_per_row], columns[first // threads_per_row]])
         witnesses = witness, self.log.witness(action, threads[first], pc)
-        self.log.add("race", message, witnesses, len(late), self.region.name, chunk * VECTOR_BYTES % self.region.pitch)
+        offset = chunk * VECTOR_BYTES % self.region.pitch
+        self.log.add("race", message, witnesses, len(late), self.region.name, offset, severity=severity)
 
 
 def _without_most_repeats(operations: Array, rows: Array) -> Array:

@@ -1,4 +1,4 @@
-"""What named barriers order, and the races in which warps meet at them."""
+"""What named barriers order, and the mistakes in how warps meet at them."""
 
 import numpy as np
 
@@ -6,20 +6,21 @@ from gpukit.dtypes import Array
 from gpukit.sim.engine.events import Observer
 from gpukit.sim.engine.finding_log import FindingLog
 from gpukit.sim.engine.records import BarrierState
-from gpukit.sim.engine.threads import lane_bits
-from gpukit.sim.sanitizer.clocks import VectorClocks
+from gpukit.sim.engine.threads import Threads, lane_bits
+from gpukit.sim.sanitizer.clocks import VectorClocks, join_into
 from gpukit.targets import WARP
 
 _CROWDED = "more threads may be at a barrier than its count, so which of them meet is left to chance"
 
 
 class _BarrierHistory:
-    def __init__(self, barrier: BarrierState, clock_width: int) -> None:
+    def __init__(self, barrier: BarrierState, clocks: VectorClocks) -> None:
         blocks, warps = barrier.arrivals.shape
         self.expected = np.zeros(blocks, np.int64)  # the count that earlier arrivals gave
-        self.released = np.zeros((blocks, clock_width), np.int64)  # by the arrivals of this phase
+        self.released = clocks.new_clocks(blocks)  # by the arrivals of this phase
         self.arrival_times = np.zeros((blocks, warps), np.int64)  # in this phase
         self.last_arrival_times = np.zeros((blocks, warps), np.int64)  # in the last, if that had a count
+        self.aligned: dict[int, Array] = {}  # by pc: the threads that have come to a __syncthreads in this phase
 
 
 class BarrierCheck(Observer):
@@ -27,31 +28,61 @@ class BarrierCheck(Observer):
         self.clocks = clocks
         self.log = log
         self.histories: dict[BarrierState, _BarrierHistory] = {}
+        clocks.on_split.append(self._widen)
 
     def on_batch_start(self, first_block: int, blocks: int) -> None:
         self.histories = {}
 
-    def on_barrier_reach(self, barrier: BarrierState) -> None:
+    def _widen(self, entries: Array) -> None:
+        for history in self.histories.values():
+            history.released = history.released[:, entries]
+
+    def on_barrier_reach(self, barrier: BarrierState, threads: Threads) -> None:
         if barrier not in self.histories:
-            self.histories[barrier] = _BarrierHistory(barrier, self.clocks.width)
+            self.histories[barrier] = _BarrierHistory(barrier, self.clocks)
         history = self.histories[barrier]
         before = np.where(barrier.arrivals.any(axis=1), history.expected, 0)
         differs = (before != barrier.expected) & (before > 0) & (barrier.expected > 0)
         if differs.any():
             self._report(barrier, "warps meet at one barrier with different thread counts", differs)
         history.expected = barrier.expected.copy()
+        if self.log.program.ops[barrier.pc].barrier_members == "block":
+            self._check_aligned(history, barrier.pc, threads.mask.reshape(len(before), -1))
+
+    def _check_aligned(self, history: _BarrierHistory, pc: int, here: Array) -> None:
+        """An aligned barrier for the whole block must be one instruction for all. `here` is a [block, thread] mask."""
+        ops = self.log.program.ops
+        for other_pc, there in history.aligned.items():
+            both = here.any(axis=1) & there.any(axis=1)
+            if ops[other_pc].instruction.line != ops[pc].instruction.line and both.any():
+                places = (there, other_pc), (here, pc)
+                witnesses = [self.log.witness("wait", int(np.argmax(mask & both[:, None])), at) for mask, at in places]
+                message = "threads of one block meet at different barrier instructions, where all must run the same one"
+                self.log.add("deadlock", message, witnesses, int(both.sum()), severity="warning")
+        history.aligned[pc] = history.aligned.get(pc, False) | here
 
     def on_barrier_arrive(self, barrier: BarrierState, warps: Array) -> None:
         clocks = self.clocks
+        rows, blocks, _ = clocks.select_warps(warps)
         history = self.histories[barrier]
         history.arrival_times[warps] = clocks.tick()
-        # A warp that is not ordered after every arrival of the last phase might have taken the place of one.
-        known = np.take_along_axis(clocks.known, clocks.own_column[:, None, :], axis=2)  # [block, warp, other warp]
-        unordered = (known < history.last_arrival_times[:, None, :]) & ~np.eye(warps.shape[1], dtype=bool)
-        early = np.any(unordered & warps[:, :, None], axis=(1, 2))
-        if early.any():
-            self._report(barrier, _CROWDED, early)
-        np.maximum(history.released, clocks.released_by_block(warps), out=history.released)
+        if self._early_blocks(history, warps, by_warp=False).any():
+            early = self._early_blocks(history, warps, by_warp=True)
+            if early.any():
+                self._report(barrier, _CROWDED, early)
+        join_into(history.released, blocks, clocks.released(rows))
+
+    def _early_blocks(self, history: _BarrierHistory, warps: Array, by_warp: bool) -> Array:
+        """A warp that is not ordered after every arrival of the last phase might have taken the place of one."""
+        clocks = self.clocks
+        blocks, numbers = warps.nonzero()
+        first_rows = blocks * clocks.groups.count
+        others = np.arange(warps.shape[1])
+        known = clocks.table(by_warp)[(first_rows + numbers)[:, None], (first_rows % clocks.columns)[:, None] + others]
+        unordered = (known < history.last_arrival_times[blocks]) & (others != numbers[:, None])
+        early = np.zeros(len(warps), bool)
+        early[blocks[unordered.any(axis=1)]] = True
+        return early
 
     def on_barrier_complete(self, barrier: BarrierState, blocks: Array, woken: Array) -> None:
         clocks = self.clocks
@@ -62,7 +93,8 @@ class BarrierCheck(Observer):
             self._report(barrier, _CROWDED, crowded)
 
         waited = (lane_bits(woken) != 0).reshape(barrier.arrivals.shape)
-        clocks.acquire(waited, history.released)
+        waiters = clocks.select_warps(waited)
+        clocks.acquire(waiters.rows, history.released[waiters.blocks])
         all_met = blocks & ~has_count & (waited == clocks.running).all(axis=1)
         if all_met.any():
             clocks.sync_blocks(all_met)
@@ -70,6 +102,9 @@ class BarrierCheck(Observer):
         history.last_arrival_times[blocks] = np.where(has_count[:, None], history.arrival_times, 0)[blocks]
         history.arrival_times[blocks] = 0
         history.released[blocks] = 0
+        for threads in history.aligned.values():
+            threads[blocks] = False
+        history.aligned = {pc: threads for pc, threads in history.aligned.items() if threads.any()}
 
     def _report(self, barrier: BarrierState, message: str, blocks: Array) -> None:
         first_warp = int(np.argmax((barrier.arrivals > 0) & blocks[:, None]))

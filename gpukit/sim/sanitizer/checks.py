@@ -12,8 +12,10 @@ from gpukit.sim.sanitizer.async_operations import AsyncOperations
 from gpukit.sim.sanitizer.barriers import BarrierCheck
 from gpukit.sim.sanitizer.clocks import VectorClocks
 from gpukit.sim.sanitizer.clusters import ClusterCheck
+from gpukit.sim.sanitizer.flags import Flags
 from gpukit.sim.sanitizer.mbarriers import MbarrierCheck, MbarrierInitCheck
 from gpukit.sim.sanitizer.memory_check import MemoryCheck, Shadows
+from gpukit.sim.sanitizer.missed_phases import MissedPhaseCheck
 from gpukit.sim.sanitizer.ordering import Ordering
 from gpukit.sim.sanitizer.static_analysis import analyse
 from gpukit.sim.sanitizer.wgmma_registers import WgmmaRegisterCheck
@@ -35,17 +37,24 @@ def make_sanitizer(
 ) -> Sanitizer:
     """The checks of synchronisation are cheap, so they are always on. Those of each access need `check_memory`."""
     facts = analyse(program)
-    clocks = VectorClocks(geometry, tracks_proxy_fences=facts.uses_async_proxy)
+    clocks = VectorClocks(geometry, splits_warps=check_memory)
     operations = AsyncOperations(program, clocks, log)
-    shadows = Shadows(program, spaces["global"], arguments, clocks, log)
+    mbarriers = MbarrierCheck(clocks, operations, log)
+    flags = Flags(clocks, facts.has_fences) if check_memory and facts.has_strong_reads else None
+    shadows = Shadows(program, spaces["global"], arguments, clocks, flags, log)
 
     # The order matters where several take one event. The clocks start a batch before the others use them.
     # A copy is entered in `operations`, then its accesses are stamped, and then its mbarrier notes the clock.
-    observers = [Ordering(clocks), BarrierCheck(clocks, log), ClusterCheck(clocks, log), operations]
+    observers = [Ordering(clocks, facts.uses_async_proxy), BarrierCheck(clocks, log), ClusterCheck(clocks, log)]
+    observers.append(operations)
     if check_memory:
         observers.append(MemoryCheck(program, shadows, clocks, operations))
         observers.append(MbarrierInitCheck(clocks, log))
-    observers.append(MbarrierCheck(clocks, operations, log))
+    if flags:
+        observers.append(flags)
+    observers.append(mbarriers)
+    if check_memory and facts.syncs_part_of_block and not facts.has_relaxed_barriers:
+        observers.append(MissedPhaseCheck(mbarriers))
     if facts.has_wgmma:
         observers.append(WgmmaRegisterCheck(facts.fragment_uses, log))
     return Sanitizer(observers, shadows)

@@ -6,7 +6,7 @@ from gpukit.dtypes import Array
 from gpukit.sim.engine.events import Observer
 from gpukit.sim.engine.finding_log import FindingLog
 from gpukit.sim.engine.threads import Threads
-from gpukit.sim.sanitizer.clocks import TIME_SHIFT, VectorClocks
+from gpukit.sim.sanitizer.clocks import TIME_SHIFT, Selection, VectorClocks, join_into
 from gpukit.targets import WARP
 
 
@@ -15,35 +15,37 @@ class ClusterCheck(Observer):
         self.clocks = clocks
         self.log = log
         self.geometry = clocks.geometry
+        clocks.on_split.append(self._widen)
 
     def on_batch_start(self, first_block: int, blocks: int) -> None:
         clusters = blocks // self.geometry.cluster_blocks
-        self.arrived = np.zeros((clusters, self.clocks.width), np.int64)  # the clocks of all arrivals so far
-        self.released = np.zeros((clusters, self.clocks.width), np.int64)  # those up to the last complete phase
+        self.arrived = self.clocks.new_clocks(clusters)  # the clocks of all arrivals so far
+        self.released = self.clocks.new_clocks(clusters)  # those up to the last complete phase
         self.has_waited = np.zeros(blocks, bool)  # then the other blocks of its cluster have started
         # [block, warp of its cluster]: the stamp of that warp's last access to the block's memory.
         self.remote_accesses = np.zeros((blocks, self.geometry.cluster_warps), np.int64)
 
+    def _widen(self, entries: Array) -> None:
+        self.arrived = self.arrived[:, entries]
+        self.released = self.released[:, entries]
+
     def on_cluster_arrive(self, threads: Threads, relaxed: bool) -> None:
-        self._arrive(np.flatnonzero(threads.bits), relaxed)
+        self._arrive(self.clocks.select_warps(threads.bits != 0), relaxed)
 
     def on_cluster_complete(self, clusters: Array) -> None:
-        exited = np.flatnonzero(~self.clocks.running.ravel() & clusters.repeat(self.geometry.cluster_warps))
-        if len(exited):
-            self._arrive(exited, relaxed=False)
+        exited = ~self.clocks.running.ravel() & clusters.repeat(self.geometry.cluster_warps)
+        if exited.any():
+            self._arrive(self.clocks.select_warps(exited), relaxed=False)
         self.released[clusters] = self.arrived[clusters]
 
-    def _arrive(self, warp_numbers: Array, relaxed: bool) -> None:
-        cluster_of_warp = warp_numbers // self.geometry.cluster_warps
-        starts = np.flatnonzero(np.diff(cluster_of_warp, prepend=-1))  # of each cluster's run of warps
-        clusters = cluster_of_warp[starts]
-        joined = np.maximum.reduceat(self.clocks.released_by_warp(warp_numbers, relaxed), starts)
-        self.arrived[clusters] = np.maximum(self.arrived[clusters], joined)
+    def _arrive(self, groups: Selection, relaxed: bool) -> None:
+        clusters = groups.blocks // self.geometry.cluster_blocks
+        join_into(self.arrived, clusters, self.clocks.released(groups.rows, relaxed))
 
     def on_cluster_wait(self, threads: Threads) -> None:
-        warps = self.geometry.warps_of(threads)
-        self.clocks.acquire(warps, self.released.repeat(self.geometry.cluster_blocks, axis=0))
-        self.has_waited |= warps.any(axis=1)
+        rows, blocks, _ = self.clocks.select_warps(threads.bits != 0)
+        self.clocks.acquire(rows, self.released[blocks // self.geometry.cluster_blocks])
+        self.has_waited[blocks] = True
 
     def on_remote_access(self, pc: int, action: str, threads: Array, blocks: Array) -> None:
         early = threads[~self.has_waited[threads // self.geometry.padded_threads]]
@@ -56,7 +58,9 @@ class ClusterCheck(Observer):
     def on_batch_end(self) -> None:
         if not self.remote_accesses.any():
             return
-        late = self.remote_accesses[self.remote_accesses >> TIME_SHIFT > self.clocks.at_exit()]
+        by_group = self.clocks.at_exit().reshape(-1, self.clocks.groups.count)
+        known = by_group[:, : self.geometry.warps].reshape(self.remote_accesses.shape)
+        late = self.remote_accesses[self.remote_accesses >> TIME_SHIFT > known]
         if len(late):
             message = "a block may exit while another block of its cluster still uses its shared memory"
             self.log.add("race", message, [self.clocks.witness("access", int(late[0]))], len(late))

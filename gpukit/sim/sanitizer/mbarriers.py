@@ -11,14 +11,14 @@ from gpukit.sim.engine.records import MbarrierCopies, MbarrierState, SharedChunk
 from gpukit.sim.engine.regions import Access
 from gpukit.sim.engine.threads import Threads
 from gpukit.sim.sanitizer.async_operations import AsyncOperations
-from gpukit.sim.sanitizer.clocks import ORDERED, THREAD_MASK, TIME_SHIFT, VectorClocks
+from gpukit.sim.sanitizer.clocks import ORDERED, THREAD_MASK, TIME_SHIFT, VectorClocks, join_into
 from gpukit.targets import WARP
 
 
 class _MbarrierHistory:
-    def __init__(self, blocks: int, clock_width: int) -> None:
-        self.arrived = np.zeros((blocks, clock_width), np.int64)  # the clocks of all arrivals and copies so far
-        self.released = np.zeros((blocks, clock_width), np.int64)  # those up to the last complete phase
+    def __init__(self, blocks: int, clocks: VectorClocks) -> None:
+        self.arrived = clocks.new_clocks(blocks)  # the clocks of all arrivals and copies so far
+        self.released = clocks.new_clocks(blocks)  # those up to the last complete phase
         self.unobserved = np.zeros(blocks, bool)  # no wait has seen the last phase complete
         self.in_flight: dict[MbarrierCopies, Array] = {}  # with the clock of each copy's thread when it started
         # The operations that completed in this phase or the last, with the block and the phase of each.
@@ -34,13 +34,20 @@ class MbarrierCheck(Observer):
         self.log = log
         self.geometry = clocks.geometry
         self.histories: dict[MbarrierState, _MbarrierHistory] = {}
+        clocks.on_split.append(self._widen)
+
+    def _widen(self, entries: Array) -> None:
+        for history in self.histories.values():
+            history.arrived = history.arrived[:, entries]
+            history.released = history.released[:, entries]
+            history.in_flight = {copies: clocks[:, entries] for copies, clocks in history.in_flight.items()}
 
     def on_batch_start(self, first_block: int, blocks: int) -> None:
         self.histories = {}
 
     def on_mbarrier_init(self, pc: int, mbarrier: MbarrierState, threads: Array, blocks: Array) -> None:
         if mbarrier not in self.histories:
-            self.histories[mbarrier] = _MbarrierHistory(len(mbarrier.valid), self.clocks.width)
+            self.histories[mbarrier] = _MbarrierHistory(len(mbarrier.valid), self.clocks)
         self.histories[mbarrier].unobserved[blocks] = False
 
     def on_mbarrier_arrive(
@@ -51,10 +58,11 @@ class MbarrierCheck(Observer):
         if len(early):
             message = "arrival at an mbarrier before any wait has seen its last phase end: is its count too low?"
             _report(self.log, mbarrier, message, [self.log.witness("arrive", early[0], pc)], len(early))
-        warps = threads // WARP
-        # Lanes share their warp's clock, so take one thread of each run with the same warp and block.
-        firsts = np.flatnonzero(np.diff(warps * len(mbarrier.valid) + blocks, prepend=-1))
-        np.maximum.at(history.arrived, blocks[firsts], self.clocks.released_by_warp(warps[firsts], relaxed))
+        # The threads give one address, so those of a group all arrive in the same block.
+        rows = self.clocks.select_threads(threads).rows
+        targets = np.empty(len(self.clocks.known), np.intp)
+        targets[self.clocks.row_of[threads]] = blocks
+        join_into(history.arrived, targets[rows], self.clocks.released(rows, relaxed))
 
     def on_st_async_start(self, mbarrier: MbarrierState, copies: MbarrierCopies, target: Access, values: Array) -> None:
         self._start(mbarrier, copies)
@@ -63,12 +71,13 @@ class MbarrierCheck(Observer):
         self._start(mbarrier, copies)
 
     def _start(self, mbarrier: MbarrierState, copies: MbarrierCopies) -> None:
-        self.histories[mbarrier].in_flight[copies] = self.clocks.released_by_warp(copies.threads // WARP)
+        self.clocks.select_threads(copies.threads)
+        self.histories[mbarrier].in_flight[copies] = self.clocks.released(self.clocks.row_of[copies.threads])
 
     def on_mbarrier_complete_tx(self, mbarrier: MbarrierState, copies: MbarrierCopies, rows: Array) -> None:
         history = self.histories[mbarrier]
         blocks = copies.blocks[rows]
-        np.maximum.at(history.arrived, blocks, history.in_flight[copies][rows])
+        join_into(history.arrived, blocks, history.in_flight[copies][rows])
         for operations in (copies.operations, copies.source_operations):
             if operations is not None:
                 history.completed = np.hstack([history.completed, [operations[rows], blocks, mbarrier.phase[blocks]]])
@@ -91,14 +100,14 @@ class MbarrierCheck(Observer):
 
     def on_mbarrier_wait(self, mbarrier: MbarrierState, threads: Threads, relaxed: bool) -> None:
         history = self.histories[mbarrier]
-        warps = self.geometry.warps_of(threads)
-        self.clocks.acquire(warps, history.released, relaxed)
-        history.unobserved &= ~warps.any(axis=1)
+        rows, blocks, columns = self.clocks.select(threads.bits)
+        self.clocks.acquire(rows, history.released.take(blocks, axis=0), relaxed)
+        history.unobserved[blocks] = False
         operations, homes, phases = history.completed
         is_over = phases < mbarrier.phase[homes]
         if is_over.any():
-            block_warps = homes[is_over, None] * self.geometry.warps + np.arange(self.geometry.warps)
-            self.operations.waited(operations[is_over, None], block_warps, threads.bits[block_warps])
+            which, waiters = np.nonzero(homes[is_over, None] == blocks)
+            self.operations.waited(operations[is_over][which], columns[waiters])
 
 
 class _InitHistory:
@@ -166,6 +175,8 @@ class MbarrierInitCheck(Observer):
         columns = self.geometry.cluster_warps
         fenced = self.known_fenced.reshape(-1, columns)[threads // WARP, (stamps & THREAD_MASK) // WARP % columns]
         follows: Array = (stamps >> TIME_SHIFT <= fenced) | (self.clocks.distance(stamps, threads) == ORDERED)
+        if not follows.all():
+            follows |= self.clocks.distance(stamps, threads, by_warp=True) == ORDERED
         return follows
 
 

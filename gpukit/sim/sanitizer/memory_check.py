@@ -13,7 +13,8 @@ from gpukit.sim.engine.regions import MODULE_GLOBALS, WINDOW_BYTES, Access, Addr
 from gpukit.sim.engine.threads import WARPGROUP_WARPS
 from gpukit.sim.sanitizer.async_operations import AsyncOperations
 from gpukit.sim.sanitizer.async_shadow import BULK_READER, AsyncShadow
-from gpukit.sim.sanitizer.clocks import VectorClocks
+from gpukit.sim.sanitizer.clocks import STRONG, VOLATILE, VectorClocks
+from gpukit.sim.sanitizer.flags import Flags
 from gpukit.sim.sanitizer.shadow import Shadow
 from gpukit.sim.sanitizer.static_analysis import analyse
 from gpukit.targets import WARP
@@ -25,11 +26,18 @@ class Shadows(dict[Region, Shadow]):
     """The shadow of each region, made at its first use: a launch touches few of a program's allocations."""
 
     def __init__(
-        self, program: Program, buffers: AddressSpace, arguments: Sequence[bytes], clocks: VectorClocks, log: FindingLog
+        self,
+        program: Program,
+        buffers: AddressSpace,
+        arguments: Sequence[bytes],
+        clocks: VectorClocks,
+        flags: Flags | None,
+        log: FindingLog,
     ) -> None:
         self.facts = analyse(program)
         self.written = _written_buffers(program, buffers, arguments)
         self.clocks = clocks
+        self.flags = flags
         self.log = log
 
     def __missing__(self, region: Region) -> Shadow:
@@ -40,7 +48,7 @@ class Shadows(dict[Region, Shadow]):
         narrowest_store = self.facts.narrowest_store[region.space]
         is_module_variable = region.base >= MODULE_GLOBALS  # a kernel can write one without being passed it
         is_input = not (is_shared or is_module_variable or self.written is None or region in self.written)
-        self[region] = Shadow(region, self.clocks, self.log, narrowest_store, readers_per_cell, is_input)
+        self[region] = Shadow(region, self.clocks, self.flags, self.log, narrowest_store, readers_per_cell, is_input)
         return self[region]
 
     def of(self, region: Region) -> Shadow | None:
@@ -67,6 +75,7 @@ class MemoryCheck(Observer):
         self.clocks = clocks
         self.operations = operations
         self.uses_async_proxy = analyse(program).uses_async_proxy
+        self.volatile_data = analyse(program).volatile_data
         self.async_shadows: dict[Region, AsyncShadow] = {}
         self.st_async_writes: dict[MbarrierCopies, tuple[Access, Array]] = {}  # in flight, with their stamps
 
@@ -84,35 +93,32 @@ class MemoryCheck(Observer):
     def on_load(self, accesses: Sequence[Access]) -> None:
         for access in accesses:
             self._read_or_atomic(access, "read")
-        if accesses[0].strong:
-            for access in accesses:
-                self.clocks.strong_read(access.threads)
 
     def on_store(self, accesses: Sequence[Access], values: Array) -> None:
         for access in accesses:
             self._write(access, values[access.positions])
-        if accesses[0].strong:
-            for access in accesses:
-                self.clocks.strong_write(access.threads)
 
     def on_atomic(self, accesses: Sequence[Access], returns: bool) -> None:
         for access in accesses:
             self._read_or_atomic(access, "atomic")
-            self.clocks.strong_write(access.threads)
-            if returns:
-                self.clocks.strong_read(access.threads)
+
+    def _stamps(self, access: Access) -> Array:
+        flags = (STRONG | VOLATILE if access.pc in self.volatile_data else STRONG) if access.strong else 0
+        return self.clocks.stamps(access.pc, access.threads, flags)
 
     def _read_or_atomic(self, access: Access, action: str) -> None:
         if shadow := self.shadows.of(access.region):
-            shadow.read_or_atomic(access, self.clocks.stamps(access.pc, access.threads, access.strong), action)
+            stamps = self._stamps(access)
+            shadow.read_or_atomic(access, stamps, action)
             if self.uses_async_proxy and shadow.is_shared:
-                self._async_shadow(access.region).ordinary(access, action)
+                self._async_shadow(access.region).ordinary(access, stamps, action)
 
     def _write(self, access: Access, values: Array, in_flight: bool = False) -> None:
         if shadow := self.shadows.of(access.region):
-            shadow.write(access, self.clocks.stamps(access.pc, access.threads, access.strong), values, in_flight)
+            stamps = self._stamps(access)
+            shadow.write(access, stamps, values, in_flight)
             if self.uses_async_proxy and shadow.is_shared:
-                self._async_shadow(access.region).ordinary(access, "write", in_flight)
+                self._async_shadow(access.region).ordinary(access, stamps, "write", in_flight)
 
     # Copies that are checked as ordinary accesses. A write races with everything while it is in flight.
 
@@ -131,10 +137,10 @@ class MemoryCheck(Observer):
         self.shadows[target.region].complete_write(target, self.clocks.stamps(target.pc, target.threads))
 
     def on_bulk_reduction_start(self, target: Access) -> None:
-        self.shadows[target.region].start_reduction(target, self.clocks.stamps(target.pc, target.threads, strong=True))
+        self.shadows[target.region].start_reduction(target, self.clocks.stamps(target.pc, target.threads, STRONG))
 
     def on_bulk_reduction_complete(self, target: Access) -> None:
-        stamps = self.clocks.stamps(target.pc, target.threads, strong=True)
+        stamps = self.clocks.stamps(target.pc, target.threads, STRONG)
         self.shadows[target.region].complete_reduction(target, stamps)
 
     def on_st_async_start(self, mbarrier: MbarrierState, copies: MbarrierCopies, target: Access, values: Array) -> None:

@@ -6,14 +6,15 @@ from gpukit.dtypes import Array
 from gpukit.sim.engine.events import Observer
 from gpukit.sim.engine.threads import Threads
 from gpukit.sim.sanitizer.clocks import VectorClocks
+from gpukit.targets import WARP
 
 
 class Ordering(Observer):
-    """Order is kept for whole warps, so what one lane synchronises counts for all 32."""
-
-    def __init__(self, clocks: VectorClocks) -> None:
+    def __init__(self, clocks: VectorClocks, uses_async_proxy: bool) -> None:
         self.clocks = clocks
         self.geometry = clocks.geometry
+        if uses_async_proxy:
+            clocks.proxy_part = clocks.add_part()
 
     def on_batch_start(self, first_block: int, blocks: int) -> None:
         self.clocks.start_batch(first_block, blocks)
@@ -22,18 +23,26 @@ class Ordering(Observer):
         self.clocks.running = (live_lanes != 0).reshape(-1, self.geometry.warps)
 
     def on_fence(self, threads: Threads, scope: str, acquires: bool, releases: bool) -> None:
-        warps = self.geometry.warps_of(threads)
+        rows = self.clocks.select(threads.bits).rows
         if acquires:
-            self.clocks.fence_acquire(warps)
+            self.clocks.fence_acquire(rows)
         if releases:
-            self.clocks.fence_release(warps, beyond_block=scope != "cta")
+            self.clocks.fence_release(rows)
 
     def on_proxy_fence(self, threads: Threads, space: str) -> None:
-        if space != "global":
-            self.clocks.fence_proxy(self.geometry.warps_of(threads))
+        if space != "global" and self.clocks.proxy_part:
+            self.clocks.mark_fenced(self.clocks.select(threads.bits).rows, self.clocks.proxy_part)
 
     def on_warp_barrier(self, threads: Threads, members: Array) -> None:
-        self.clocks.sync_lanes(self.geometry.warps_of(threads))
+        """One warp may hold several teams, each with its own mask. Each round takes one team of every warp."""
+        left = threads.bits
+        first_threads = np.arange(len(left)) * WARP
+        while left.any():
+            first_lanes = left & -left
+            masks = members if len(members) == 1 else members[first_threads + np.bitwise_count(first_lanes - 1) % WARP]
+            teams = (masks | first_lanes) * (left != 0)
+            self.clocks.sync_lanes(teams)
+            left = left & ~teams
 
     def on_block_barrier(self, threads: Threads) -> None:
         blocks: Array = np.any(threads.bits.reshape(-1, self.geometry.warps), axis=1)

@@ -3,24 +3,48 @@
 Each cell remembers the stamp of its last write, and enough of its reads and atomics to stand for them all.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from gpukit.dtypes import Array
+from gpukit.findings import Severity
 from gpukit.sim.engine.finding_log import FindingLog
 from gpukit.sim.engine.regions import Access, Region
 from gpukit.sim.sanitizer.clocks import (
     IN_FLIGHT,
+    ORDERED,
     OTHER_BLOCK,
     SAME_BLOCK,
     SAME_WARP,
     STRONG,
     THREAD_MASK,
+    VOLATILE,
     VectorClocks,
 )
+from gpukit.sim.sanitizer.flags import Flags
 from gpukit.sim.sanitizer.history import AccessHistory, ShadowCells
-from gpukit.targets import VECTOR_BYTES
+from gpukit.targets import VECTOR_BYTES, WARP
 
 _RELATIONS = {SAME_WARP: "two lanes of one warp", SAME_BLOCK: "two warps of one block", OTHER_BLOCK: "two blocks"}
+ONLY_BY_WARP = "ordered only if a warp stays converged: one lane synchronises for others, with no __syncwarp"
+_NO_ACQUIRE = "ordered only by a flag that is read with no acquire or fence of that scope after it"
+_VOLATILE = "ordered only if the warp stays converged: volatile does not take the place of __syncwarp"
+
+
+@dataclass(frozen=True)
+class _Pairs:
+    """Accesses of one instruction, each with an earlier one that it may race with. Each array has a row for each."""
+
+    access: Access
+    positions: Array  # among the threads of the instruction
+    later: Array  # stamps
+    earlier: Array
+    distance: Array
+
+    def where(self, mask: Array) -> "_Pairs | None":
+        columns = self.positions, self.later, self.earlier, self.distance
+        return _Pairs(self.access.part(mask), *(column[mask] for column in columns)) if mask.any() else None
 
 
 class Shadow:
@@ -30,6 +54,7 @@ class Shadow:
         self,
         region: Region,
         clocks: VectorClocks,
+        flags: Flags | None,
         log: FindingLog,
         narrowest_store: int,
         readers_per_cell: int,
@@ -41,6 +66,7 @@ class Shadow:
         """
         self.region = region
         self.clocks = clocks
+        self.flags = flags
         self.log = log
         self.narrowest_store = narrowest_store
         self.is_input = is_input
@@ -184,25 +210,51 @@ class Shadow:
         from_other_thread = earlier & (IN_FLIGHT | THREAD_MASK) != access.threads[:, None]
         suspect &= from_other_thread | (earlier <= self.clocks.batch_floor)
         if access.strong:
+            if stamps[0] & VOLATILE and earlier_action != action:  # lanes that pass data to each other
+                in_warp = (earlier & THREAD_MASK) // WARP == access.threads[:, None] // WARP
+                lanes = suspect & in_warp & (earlier & VOLATILE != 0) & (earlier > self.clocks.batch_floor)
+                self._report(
+                    self._unordered(access, stamps, earlier, lanes), earlier_action, action, _VOLATILE, "warning"
+                )
             suspect &= earlier & STRONG == 0
-        positions, _ = np.nonzero(suspect)
+        if pairs := self._unordered(access, stamps, earlier, suspect):
+            self._judge(pairs, earlier_action, action)
+
+    def _unordered(self, access: Access, stamps: Array, earlier: Array, suspect: Array) -> _Pairs | None:
+        """Those of the `suspect` stamps that do not happen before their thread's access."""
+        positions, _ = suspect.nonzero()
         if not len(positions):
-            return
+            return None
         others = earlier[suspect]
         distance = self.clocks.distance(others, access.threads[positions])
-        racing = np.flatnonzero(distance)
-        if not len(racing):
-            return
+        if not distance.any():
+            return None
+        pairs = _Pairs(access.part(positions), positions, stamps[positions], others, distance).where(distance > 0)
+        return pairs.where(~self.flags.orders(pairs.earlier, pairs.access)) if pairs and self.flags else pairs
 
-        farthest = racing[np.argmax(distance[racing])]
-        other = int(others[farthest])
-        position = int(positions[farthest])
+    def _judge(self, pairs: _Pairs, earlier_action: str, action: str) -> None:
+        """A race is an error, unless the order that it lacks is one that today's GPUs give anyway."""
+        by_warp = self.clocks.distance(pairs.earlier, pairs.access.threads, by_warp=True) == ORDERED
+        by_read = np.zeros_like(by_warp)
+        if self.flags:
+            by_warp |= self.flags.orders(pairs.earlier, pairs.access, by_warp=True)
+            by_read = self.flags.orders(pairs.earlier, pairs.access, by_warp=True, needs_acquire=False) & ~by_warp
+        self._report(pairs.where(~by_warp & ~by_read), earlier_action, action, "with nothing ordering them", "error")
+        self._report(pairs.where(by_warp), earlier_action, action, ONLY_BY_WARP, "warning")
+        self._report(pairs.where(by_read), earlier_action, action, _NO_ACQUIRE, "warning")
+
+    def _report(self, pairs: _Pairs | None, earlier_action: str, action: str, cause: str, severity: Severity) -> None:
+        if pairs is None:
+            return
+        farthest = int(np.argmax(pairs.distance))
+        other = int(pairs.earlier[farthest])
         space = self.region.space
         if other >= IN_FLIGHT:
             message = f"{action} of {space} memory while an asynchronous copy into it is in flight"
         else:
-            relation = _RELATIONS[int(distance[farthest])]
-            message = f"{earlier_action} and {action} of {space} memory by {relation}, with nothing ordering them"
-        witnesses = self.clocks.witness(earlier_action, other), self.clocks.witness(action, int(stamps[position]))
-        count = len(np.unique(positions[racing]))
-        self.log.add("race", message, witnesses, count, self.region.name, access.offset_of(position))
+            relation = _RELATIONS[int(pairs.distance[farthest])]
+            message = f"{earlier_action} and {action} of {space} memory by {relation}, {cause}"
+        witnesses = self.clocks.witness(earlier_action, other), self.clocks.witness(action, int(pairs.later[farthest]))
+        count = len(np.unique(pairs.positions))
+        offset = pairs.access.offset_of(farthest)
+        self.log.add("race", message, witnesses, count, self.region.name, offset, severity=severity)

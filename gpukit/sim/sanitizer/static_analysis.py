@@ -15,6 +15,10 @@ class ProgramFacts:
     syncs_part_of_block: bool  # by a barrier with a thread count, or an mbarrier
     uses_async_proxy: bool  # it has a bulk copy or a wgmma
     has_wgmma: bool
+    has_strong_reads: bool  # so it may synchronise through memory
+    has_fences: bool
+    has_relaxed_barriers: bool  # they make threads wait for each other, which the clocks do not show
+    volatile_data: frozenset[int]  # the pcs of volatile accesses, but for loads that may poll a flag
     written_parameters: set[PlacedVariable] | None  # those that may point at what it writes; None if any may
     fragment_uses: dict[int, list[WgmmaFragment]]  # by pc
 
@@ -26,6 +30,10 @@ def analyse(program: Program) -> ProgramFacts:
         syncs_part_of_block=any(op.syncs_part_of_block for op in program.ops),
         uses_async_proxy=any(op.uses_async_proxy for op in program.ops),
         has_wgmma=any(op.fragments for op in program.ops),
+        has_strong_reads=any(op.reads_strongly for op in program.ops),
+        has_fences=any(op.is_fence for op in program.ops),
+        has_relaxed_barriers=any(_is_relaxed_barrier(op.instruction.opcode) for op in program.ops),
+        volatile_data=_volatile_data(program),
         written_parameters=_written_parameters(program),
         fragment_uses=_fragment_uses(program),
     )
@@ -36,16 +44,41 @@ def _narrowest_store(program: Program, space: str) -> int:
     return min((store.size for store in stores if store.space.startswith((space, "generic"))), default=VECTOR_BYTES)
 
 
+def _is_relaxed_barrier(opcode: str) -> bool:
+    return ".relaxed" in opcode and opcode.startswith(("mbarrier.arrive", "mbarrier.t"))
+
+
+def _volatile_data(program: Program) -> frozenset[int]:
+    """A load may poll a flag if its value can decide a branch."""
+    volatile = {pc: op for pc, op in enumerate(program.ops) if ".volatile" in op.instruction.opcode}
+    if not volatile:
+        return frozenset()
+    writers = _writers(program)
+    pending = [slot for op in program.ops if op.jumps for slot in op.reads]
+    deciding = set(pending)
+    while pending:
+        sources = {slot for op in writers[pending.pop()] if op.base is None for slot in op.reads} - deciding
+        deciding |= sources
+        pending += sources
+    return frozenset(pc for pc, op in volatile.items() if deciding.isdisjoint(op.writes))
+
+
+def _writers(program: Program) -> defaultdict[int, list[Op]]:
+    """The instructions that write each slot."""
+    writers: defaultdict[int, list[Op]] = defaultdict(list)
+    for op in program.ops:
+        for slot in op.writes:
+            writers[slot].append(op)
+    return writers
+
+
 def _written_parameters(program: Program) -> set[PlacedVariable] | None:
     """The parameters that feed the address of a global store, or None if such an address may come from memory.
 
     It follows each address back, through every instruction that writes one of its registers.
     """
     parameters = program.parameters
-    writers: defaultdict[int, list[Op]] = defaultdict(list)
-    for op in program.ops:
-        for slot in op.writes:
-            writers[slot].append(op)
+    writers = _writers(program)
     bases = [op.base for op in program.ops if op.stores and op.stores.space in ("global", "generic")]
     found = {parameter for parameter in parameters if parameter in bases}
     pending = [base.slot for base in bases if isinstance(base, Register)]
