@@ -101,7 +101,6 @@ def setup_fence(kernel):
 FENCES = setup_fence("attention_sm90") | {
     ("wgmma.fence.sync.aligned", "_mainloop > _warpgroup_product"): "a step's first fence covers both its products",
     ("mbarrier.arrive.shared::cta.b64", "_keep_exponentials_before_wait > consumer_release"): "see its docstring",
-    ("bar.warp.sync", "_numbered > _receive"): "the shuffle has waited for every load, which PTX does not promise",
     ("bar.sync", "attention_sm90 > _barrier"): "it only keeps the block from ending with a barrier half full",
 }
 LAST_COPIES = {

@@ -22,6 +22,7 @@ PROLOGUE = """
     and.b32 lane, tid, 31; shr.u32 warp, tid, 5;
     mov.u32 own_tile, tile; mad.lo.u32 own_tile, tid, 4, own_tile;
 """
+USE = "setp.eq.u32 p5, r0, 5; @p5 nanosleep.u32 1;"  # an undefined r0 is a finding here
 
 
 def output(shape, dtype="u4"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -21,13 +22,21 @@ class Collective:
     sources: Sequence[Reader]  # the member mask comes last
     targets: Sequence[Writer]
     exchange: Callable[..., Sequence[Array]]
+    source_lanes: Callable[..., Array] | None = None  # of a shfl, from its sources
 
     @property
     def members(self) -> Reader:
         return self.sources[-1]
 
     def __call__(self, batch: Batch, threads: Threads) -> None:
-        self.write(batch, threads, self.exchange(threads, *self.read(batch)))
+        sources = self.read(batch)
+        self.announce(batch, batch.pc, threads, threads, sources)
+        self.write(batch, threads, self.exchange(threads, *sources))
+
+    def announce(self, batch: Batch, pc: int, threads: Threads, together: Threads, sources: Sequence[Array]) -> None:
+        batch.observer.on_member_masks(pc, threads, sources[-1])
+        if self.source_lanes:
+            batch.observer.on_shuffle(pc, threads, together, sources[-1], partial(self.source_lanes, *sources))
 
     def read(self, batch: Batch) -> list[Array]:
         return [read(batch.registers) for read in self.sources]
@@ -37,12 +46,13 @@ class Collective:
             write(batch.registers, np.ravel(values), threads)
 
 
-def run_together(batch: Batch, everyone: Threads, parts: Sequence[tuple[Collective, Threads]]) -> None:
-    """Run one exchange among several instructions of one opcode. Each part's threads use its own operands."""
-    collectives = [collective for collective, _ in parts]
-    masks = [threads.mask for _, threads in parts]
+def run_together(batch: Batch, everyone: Threads, parts: Sequence[tuple[int, Collective, Threads]]) -> None:
+    """Run one exchange among several instructions of one opcode. Each part has its own pc and operands."""
+    collectives = [collective for _, collective, _ in parts]
+    masks = [threads.mask for _, _, threads in parts]
     by_operand = zip(*(collective.read(batch) for collective in collectives), strict=True)
     merged = [np.select(masks, values, values[0]) for values in by_operand]
     results = collectives[0].exchange(everyone, *merged)
-    for collective, threads in parts:
+    for pc, collective, threads in parts:
+        collective.announce(batch, pc, threads, everyone, merged)
         collective.write(batch, threads, results)

@@ -25,6 +25,7 @@ from gpukit.sim.engine.records import (
     GlobalChunks,
     MbarrierCopies,
     MbarrierState,
+    RegisterView,
     SharedChunks,
     WgmmaOperation,
 )
@@ -42,6 +43,9 @@ class Observer:
 
     def on_batch_start(self, first_block: int, blocks: int) -> None:
         """These blocks of the grid start. All earlier ones have exited."""
+
+    def on_registers(self, view: RegisterView) -> None:
+        """The batch's registers are in place. `view` shows them until it ends."""
 
     def on_issue(self, pc: int, threads: Threads, active: Threads) -> None:
         """`threads` issue an instruction. Its guard lets `active` execute it."""
@@ -76,6 +80,19 @@ class Observer:
 
     def on_mbarrier_init_fence(self, threads: Threads) -> None:
         """A fence.mbarrier_init."""
+
+    # Warp collectives. `members` is the register that holds each thread's member mask.
+
+    def on_member_masks(self, pc: int, threads: Threads, members: Array) -> None:
+        """`threads` run a shfl, vote, match, redux or elect, or reach a bar.warp.sync."""
+
+    def on_shuffle(
+        self, pc: int, threads: Threads, together: Threads, members: Array, source_lanes: Callable[[], Array]
+    ) -> None:
+        """`threads` run a shfl. `together` adds those that join it from other instructions.
+
+        `source_lanes()` gives the lane that each reads, as [warp, lane] or as one row for all warps.
+        """
 
     # Barriers within a block.
 

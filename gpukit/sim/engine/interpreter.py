@@ -16,6 +16,7 @@ from gpukit.sim.engine.registers import UNDEFINED
 from gpukit.sim.engine.skips import check_skips
 from gpukit.sim.engine.symbols import SymbolTable
 from gpukit.sim.engine.threads import Threads
+from gpukit.sim.engine.trials import Trials
 from gpukit.sim.engine.watchdog import Watchdog
 
 
@@ -32,6 +33,7 @@ def run_batch(batch: Batch, steps: Sequence[Step]) -> int:
     batch.log.first_block = batch.first_block
     batch.memory.start_batch(batch.blocks)
     batch.observer.on_batch_start(batch.first_block, batch.blocks)
+    batch.observer.on_registers(Trials(batch, steps))
     try:
         interpreter = _Interpreter(batch, steps)
         interpreter.run()
@@ -162,7 +164,7 @@ class _Interpreter:
                 batch.observer.on_issue(pc, threads, threads)
             if parts:
                 everyone = Threads(complete, scheduler.live_count)
-                run_together(batch, everyone, [(collectives[pc], threads) for pc, threads in parts.items()])
+                run_together(batch, everyone, [(pc, collectives[pc], threads) for pc, threads in parts.items()])
 
     def _check_progress(self, pc: int, group: Threads) -> None:
         """Fault if the batch is past its limit of steps, or is in a loop that changes nothing."""

@@ -1,16 +1,38 @@
 """The barriers, copies and wgmma operations that events describe. Observers read these and never change them."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from gpukit.dtypes import Array
 from gpukit.sim.engine.program import WgmmaFragment
 from gpukit.sim.engine.regions import Region
-from gpukit.sim.engine.threads import WARPGROUP_WARPS
+from gpukit.sim.engine.threads import WARPGROUP_WARPS, Threads
 from gpukit.targets import VECTOR_BYTES
+
+
+class Trial(NamedTuple):
+    """What an instruction would give."""
+
+    written: list[Array]  # for each slot in its `writes`
+    stored: Array | None  # an item for each thread that stores one
+
+
+class RegisterView(Protocol):
+    """The registers of a batch."""
+
+    @property
+    def registers(self) -> Sequence[Array]:
+        """By slot, as they are now."""
+
+    def run(self, pc: int, threads: Threads, changed: Mapping[int, Array], loaded: Array | None = None) -> Trial:
+        """Try an instruction with some registers `changed`. It must only compute, or be a plain load or store.
+
+        A load gets its items from `loaded`, which has one for each thread of the batch.
+        """
 
 
 class BarrierState:

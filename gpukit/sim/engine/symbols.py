@@ -20,6 +20,7 @@ class PlacedVariable:
     address: int
     size: int | None  # None for dynamic shared memory, which each launch sizes
     initial: bytes = b""
+    align: int = 1  # as it is declared
 
 
 @dataclass(frozen=True)

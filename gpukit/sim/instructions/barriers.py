@@ -198,6 +198,7 @@ def warp_barrier(ins: Decoder) -> Step:
 
     def step(batch: Batch, threads: Threads) -> None:
         members = read_members(batch.registers)
+        batch.observer.on_member_masks(batch.pc, threads, members)
         if threads.everyone:
             batch.observer.on_warp_barrier(threads, members)
             batch.scheduler.resume(batch.pc + 1, threads.mask)

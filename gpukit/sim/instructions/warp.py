@@ -4,6 +4,7 @@ Each waits until its members have arrived or exited. None of them orders memory.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -43,7 +44,7 @@ _REDUCTIONS = {
 
 def _collective(
     ins: Decoder, source_types: Sequence[str], result_types: Sequence[str], exchange: Callable[..., Sequence[Array]]
-) -> Step:
+) -> Collective:
     """The operands are a destination, or a pair of them, then the sources, then the member mask."""
     target, *sources = ins.operands(len(source_types) + 2)
     readers = ins.sources(sources, [*source_types, "u32"])
@@ -73,20 +74,25 @@ def _by_warp(threads: Threads, values: Array) -> Array:
 def shuffle(ins: Decoder) -> Step:
     mode = ins.choice(_SHUFFLES)
 
-    def exchange(threads: Threads, values: Array, b: Array, c: Array, _: Array) -> Sequence[Array]:
+    def route(b: Array, c: Array) -> tuple[Array, Array]:
+        """The lane that each reads, and whether that is the one that it asked for."""
         bounds = _by_lane(c)
         segment = bounds >> 8 & 31
         lane = _SHUFFLES[mode](_by_lane(b) & 31, segment)
         limit = _LANE & segment | bounds & 31 & ~segment
         valid = lane >= limit if mode == "up" else lane <= limit
-        lane = np.where(valid, lane, _LANE)
+        return np.where(valid, lane, _LANE), valid
+
+    def exchange(threads: Threads, values: Array, b: Array, c: Array, _: Array) -> Sequence[Array]:
+        lane, valid = route(b, c)
         if threads.count < len(threads.mask):  # what an absent lane gives is undefined
             values = np.where(threads.mask, values, UNDEFINED[32].view(np.int32))
         values = _by_warp(threads, values)
         moved = values.take(lane[0], axis=1) if len(lane) == 1 else np.take_along_axis(values, lane, axis=1)
         return moved, np.broadcast_to(valid, values.shape)
 
-    return _collective(ins, ["s32"] * 3, ["b32", "pred"], exchange)
+    collective = _collective(ins, ["s32"] * 3, ["b32", "pred"], exchange)
+    return replace(collective, source_lanes=lambda values, b, c, members: route(b, c)[0])
 
 
 @form("vote.sync", "b32", "ballot")

@@ -48,7 +48,8 @@ class VariableAllocator:
             self._check_size(variable)
             address = self._allocate(variable.space, variable.size, variable.align or 1)
             initial = self._initial_bytes(variable)
-            placed = PlacedVariable(variable.name, variable.space, address, variable.size, initial)
+            align = variable.align or variable.element_bytes
+            placed = PlacedVariable(variable.name, variable.space, address, variable.size, initial, align)
             scope.symbols[variable.name] = placed
             self.variables.append(placed)
 

@@ -51,10 +51,11 @@ class BarrierCheck(Observer):
 
     def _check_aligned(self, history: _BarrierHistory, pc: int, here: Array) -> None:
         """An aligned barrier for the whole block must be one instruction for all. `here` is a [block, thread] mask."""
-        ops = self.log.program.ops
+        program = self.log.program
         for other_pc, there in history.aligned.items():
             both = here.any(axis=1) & there.any(axis=1)
-            if ops[other_pc].instruction.line != ops[pc].instruction.line and both.any():
+            is_same = program.ops[other_pc].instruction.line == program.ops[pc].instruction.line  # inlining copies it
+            if both.any() and not is_same and not program.is_beyond(pc, other_pc):  # the engine reports a skip
                 places = (there, other_pc), (here, pc)
                 witnesses = [self.log.witness("wait", int(np.argmax(mask & both[:, None])), at) for mask, at in places]
                 message = "threads of one block meet at different barrier instructions, where all must run the same one"

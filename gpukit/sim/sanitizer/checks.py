@@ -8,6 +8,7 @@ from gpukit.sim.engine.finding_log import FindingLog
 from gpukit.sim.engine.program import Program
 from gpukit.sim.engine.regions import AddressSpace
 from gpukit.sim.engine.threads import Geometry
+from gpukit.sim.sanitizer.alignment import AlignmentCheck
 from gpukit.sim.sanitizer.async_operations import AsyncOperations
 from gpukit.sim.sanitizer.barriers import BarrierCheck
 from gpukit.sim.sanitizer.clocks import VectorClocks
@@ -18,6 +19,8 @@ from gpukit.sim.sanitizer.memory_check import MemoryCheck, Shadows
 from gpukit.sim.sanitizer.missed_phases import MissedPhaseCheck
 from gpukit.sim.sanitizer.ordering import Ordering
 from gpukit.sim.sanitizer.static_analysis import analyse
+from gpukit.sim.sanitizer.undefined_values import UndefinedValues
+from gpukit.sim.sanitizer.warp_masks import WarpMaskCheck
 from gpukit.sim.sanitizer.wgmma_registers import WgmmaRegisterCheck
 
 
@@ -41,7 +44,8 @@ def make_sanitizer(
     operations = AsyncOperations(program, clocks, log)
     mbarriers = MbarrierCheck(clocks, operations, log)
     flags = Flags(clocks, facts.has_fences) if check_memory and facts.has_strong_reads else None
-    shadows = Shadows(program, spaces["global"], arguments, clocks, flags, log)
+    undefined = UndefinedValues(program, log)
+    shadows = Shadows(program, spaces["global"], arguments, clocks, flags, undefined)
 
     # The order matters where several take one event. The clocks start a batch before the others use them.
     # A copy is entered in `operations`, then its accesses are stamped, and then its mbarrier notes the clock.
@@ -49,7 +53,9 @@ def make_sanitizer(
     observers.append(operations)
     if check_memory:
         observers.append(MemoryCheck(program, shadows, clocks, operations))
-        observers.append(MbarrierInitCheck(clocks, log))
+        observers += [undefined, WarpMaskCheck(undefined, log), MbarrierInitCheck(clocks, log)]
+    if check_memory and facts.low_alignments:
+        observers.append(AlignmentCheck(facts.low_alignments, log))
     if flags:
         observers.append(flags)
     observers.append(mbarriers)

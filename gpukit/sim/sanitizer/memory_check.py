@@ -6,7 +6,6 @@ import numpy as np
 
 from gpukit.dtypes import Array
 from gpukit.sim.engine.events import Observer
-from gpukit.sim.engine.finding_log import FindingLog
 from gpukit.sim.engine.program import Program
 from gpukit.sim.engine.records import MbarrierCopies, MbarrierState, SharedChunks, WgmmaOperand, WgmmaOperation
 from gpukit.sim.engine.regions import MODULE_GLOBALS, WINDOW_BYTES, Access, AddressSpace, Region
@@ -17,6 +16,7 @@ from gpukit.sim.sanitizer.clocks import STRONG, VOLATILE, VectorClocks
 from gpukit.sim.sanitizer.flags import Flags
 from gpukit.sim.sanitizer.shadow import Shadow
 from gpukit.sim.sanitizer.static_analysis import analyse
+from gpukit.sim.sanitizer.undefined_values import UndefinedValues
 from gpukit.targets import WARP
 
 _PER_WARP_BYTES = 2**18  # the largest buffer whose readers are remembered for each warp apart
@@ -32,13 +32,13 @@ class Shadows(dict[Region, Shadow]):
         arguments: Sequence[bytes],
         clocks: VectorClocks,
         flags: Flags | None,
-        log: FindingLog,
+        undefined: UndefinedValues,
     ) -> None:
         self.facts = analyse(program)
         self.written = _written_buffers(program, buffers, arguments)
         self.clocks = clocks
         self.flags = flags
-        self.log = log
+        self.undefined = undefined
 
     def __missing__(self, region: Region) -> Shadow:
         is_shared = region.space == "shared"
@@ -48,7 +48,9 @@ class Shadows(dict[Region, Shadow]):
         narrowest_store = self.facts.narrowest_store[region.space]
         is_module_variable = region.base >= MODULE_GLOBALS  # a kernel can write one without being passed it
         is_input = not (is_shared or is_module_variable or self.written is None or region in self.written)
-        self[region] = Shadow(region, self.clocks, self.flags, self.log, narrowest_store, readers_per_cell, is_input)
+        self[region] = Shadow(
+            region, self.clocks, self.flags, self.undefined, narrowest_store, readers_per_cell, is_input
+        )
         return self[region]
 
     def of(self, region: Region) -> Shadow | None:

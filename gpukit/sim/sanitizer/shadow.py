@@ -9,7 +9,6 @@ import numpy as np
 
 from gpukit.dtypes import Array
 from gpukit.findings import Severity
-from gpukit.sim.engine.finding_log import FindingLog
 from gpukit.sim.engine.regions import Access, Region
 from gpukit.sim.sanitizer.clocks import (
     IN_FLIGHT,
@@ -24,6 +23,7 @@ from gpukit.sim.sanitizer.clocks import (
 )
 from gpukit.sim.sanitizer.flags import Flags
 from gpukit.sim.sanitizer.history import AccessHistory, ShadowCells
+from gpukit.sim.sanitizer.undefined_values import UndefinedValues
 from gpukit.targets import VECTOR_BYTES, WARP
 
 _RELATIONS = {SAME_WARP: "two lanes of one warp", SAME_BLOCK: "two warps of one block", OTHER_BLOCK: "two blocks"}
@@ -55,7 +55,7 @@ class Shadow:
         region: Region,
         clocks: VectorClocks,
         flags: Flags | None,
-        log: FindingLog,
+        undefined: UndefinedValues,
         narrowest_store: int,
         readers_per_cell: int,
         is_input: bool,
@@ -67,7 +67,8 @@ class Shadow:
         self.region = region
         self.clocks = clocks
         self.flags = flags
-        self.log = log
+        self.undefined = undefined
+        self.log = undefined.log
         self.narrowest_store = narrowest_store
         self.is_input = is_input
         self.is_shared = region.space == "shared"
@@ -80,6 +81,11 @@ class Shadow:
     def floor(self) -> int:
         """Stamps up to this race with nothing."""
         return self.clocks.shared_floor if self.is_shared else 0
+
+    @property
+    def stale(self) -> int:
+        """Writes with stamps up to this are gone: each batch has new shared memory."""
+        return self.clocks.batch_floor if self.is_shared else 0
 
     def read_or_atomic(self, access: Access, stamps: Array, action: str) -> None:
         """Check and record either. Each races with writes and with the other, but not with its own kind."""
@@ -95,8 +101,8 @@ class Shadow:
         """Check a read against the last writes of its cells. Returns their stamps, with a row for each thread."""
         rows, index = self._write_rows(access)
         written: Array = rows.take(index, axis=0)
-        if self.region.defined is not True:
-            self._check_defined(access, stamps, written)
+        is_written = self.region.defined is True or written.min() > self.stale
+        self.undefined.read(access, None if is_written else self._unwritten)
         self._check_order(access, stamps, written, "write", action)
         return written
 
@@ -113,6 +119,7 @@ class Shadow:
         for earlier in self.histories:
             self._check_history(access, stamps, earlier, "write")
         self._check_reductions(access, stamps, "write")
+        self.undefined.overwrite(access)
         marks = stamps | IN_FLIGHT if in_flight else stamps
         rows[index] = marks[:, None]
         winners = rows[:, 0][index]
@@ -156,13 +163,17 @@ class Shadow:
         for earlier in self.histories:
             self._check_history(access, stamps, earlier, "write")
         rows[index] = self.clocks.ordered_stamp
+        self.undefined.overwrite(access)
 
     def defined_bytes(self) -> Array | bool:
         """Whether a later launch may read the region, or each of its bytes."""
-        if self.writes is None or self.region.defined is True:
-            return self.region.defined
-        written = (self.writes != 0).repeat(self.cells.size)[self.cells.lead :][: self.region.size]
-        return True if written.all() else written | self.region.defined
+        defined = self.region.defined
+        if self.writes is not None and defined is not True:
+            written = (self.writes != 0).repeat(self.cells.size)[self.cells.lead :][: self.region.size]
+            defined = True if written.all() else written | defined
+        if copies := self.undefined.memory.get(self.region):
+            defined = (copies.bits.data != 0xFF) & defined
+        return defined
 
     def _split_cells_for(self, size: int) -> None:
         """Cells split only when an access needs it: most kernels have narrow stores that they seldom run."""
@@ -183,21 +194,12 @@ class Shadow:
         for earlier in self.histories[earlier_action].earlier_stamps(access, self.floor):
             self._check_order(access, stamps, earlier, earlier_action, action)
 
-    def _check_defined(self, access: Access, stamps: Array, written: Array) -> None:
-        stale = self.clocks.batch_floor if self.is_shared else 0  # each batch has new shared memory
-        if written.min() > stale:
-            return
-        missing = written <= stale
+    def _unwritten(self, places: Array) -> Array:
+        """Whether nothing has written each of these bytes."""
+        assert self.writes is not None
+        missing: Array = self.writes[(places + self.cells.lead) // self.cells.size] <= self.stale
         defined = self.region.defined
-        if not isinstance(defined, bool):
-            by_earlier_launches = defined[access.offsets[:, None] + np.arange(access.size)]
-            missing &= ~by_earlier_launches.reshape(*missing.shape, -1).all(axis=2)
-        readers = np.flatnonzero(missing.any(axis=1))
-        if len(readers):
-            first = int(readers[0])
-            message = f"read of {self.region.space} memory that nothing has written"
-            witness = self.clocks.witness("read", int(stamps[first]))
-            self.log.add("uninitialized", message, [witness], len(readers), self.region.name, access.offset_of(first))
+        return missing if isinstance(defined, bool) else missing & ~defined[places]
 
     def _check_order(self, access: Access, stamps: Array, earlier: Array, earlier_action: str, action: str) -> None:
         """Report the stamps in `earlier`, a row for each thread, that do not happen before `access`."""

@@ -1,10 +1,12 @@
 """What the sanitizer learns from a kernel's code before it runs, so that it can keep less and check less."""
 
 import functools
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
 from gpukit.sim.engine.program import Op, Program, WgmmaFragment
+from gpukit.sim.engine.regions import RESERVED_SHARED
 from gpukit.sim.engine.symbols import PlacedVariable, Register
 from gpukit.targets import VECTOR_BYTES
 
@@ -19,6 +21,7 @@ class ProgramFacts:
     has_fences: bool
     has_relaxed_barriers: bool  # they make threads wait for each other, which the clocks do not show
     volatile_data: frozenset[int]  # the pcs of volatile accesses, but for loads that may poll a flag
+    low_alignments: dict[int, int]  # by address: the shared variables that are not sure to have 16 bytes
     written_parameters: set[PlacedVariable] | None  # those that may point at what it writes; None if any may
     fragment_uses: dict[int, list[WgmmaFragment]]  # by pc
 
@@ -34,6 +37,7 @@ def analyse(program: Program) -> ProgramFacts:
         has_fences=any(op.is_fence for op in program.ops),
         has_relaxed_barriers=any(_is_relaxed_barrier(op.instruction.opcode) for op in program.ops),
         volatile_data=_volatile_data(program),
+        low_alignments=_low_alignments(program),
         written_parameters=_written_parameters(program),
         fragment_uses=_fragment_uses(program),
     )
@@ -42,6 +46,20 @@ def analyse(program: Program) -> ProgramFacts:
 def _narrowest_store(program: Program, space: str) -> int:
     stores = (op.stores for op in program.ops if op.stores)
     return min((store.size for store in stores if store.space.startswith((space, "generic"))), default=VECTOR_BYTES)
+
+
+def _low_alignments(program: Program) -> dict[int, int]:
+    """In whatever order the variables are packed, each starts at a multiple of all that divides the others' sizes."""
+    if sum(variable.space == "shared" for variable in program.variables) < 2:
+        return {}
+    named = {symbol for op in program.ops for symbol in (op.base, *op.addresses_taken)}
+    static = [each for each in program.variables if each.space == "shared" and each.size and each in named]
+    alignments = {}
+    for variable in static:
+        packed = math.gcd(VECTOR_BYTES, *(other.size or 0 for other in static if other is not variable))
+        if max(packed, variable.align) < VECTOR_BYTES and variable.name != RESERVED_SHARED:
+            alignments[variable.address] = max(packed, variable.align)
+    return alignments
 
 
 def _is_relaxed_barrier(opcode: str) -> bool:

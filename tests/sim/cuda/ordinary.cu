@@ -171,6 +171,7 @@ KERNEL last_block_sums(const long long* x, long long* partial, long long* total)
         partial[blockIdx.x] = sums[0];
         __threadfence();
         is_last = atomicInc(&blocks_done, gridDim.x) == gridDim.x - 1;
+        __threadfence();
     }
     __syncthreads();
     if (is_last && threadIdx.x < gridDim.x) atomicAdd((unsigned long long*)total, partial[threadIdx.x]);

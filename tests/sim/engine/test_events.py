@@ -68,7 +68,7 @@ BULK_LOAD = f""".shared .align 8 .b64 gate; mbarrier.init.shared.b64 [gate], 1;
 SEQUENCES = {
     "release": ("st.release.gpu.global.u32 [own_x], 0;", "fence store"),
     "atomic": ("red.global.add.u32 [own_x], 1;", "atomic"),
-    "whole barrier": ("bar.warp.sync -1; bar.sync 0;", "warp_barrier block_barrier"),
+    "whole barrier": ("bar.warp.sync -1; bar.sync 0;", "member_masks warp_barrier block_barrier"),
     "counted barrier": ("bar.sync 1, 32;", "barrier_reach barrier_arrive barrier_complete"),
     "cp.async": (f"{COPY} cp.async.wait_all;", "copy_source_read cp_async_request cp_async_start write_complete"),
     "bulk load": (
@@ -86,7 +86,7 @@ def test_the_order_of_events(attach, body, expected):
     run_clean(body, {"x": np.zeros(4, "u4")}, block=1)
     others = [name.removeprefix("on_") for name in names if name != "on_issue"]
     # The load is that of the parameter x.
-    assert others == ["launch", "batch_start", "load", *expected.split(), "exit", "batch_end"]
+    assert others == ["launch", "batch_start", "registers", "load", *expected.split(), "exit", "batch_end"]
 
 
 def test_a_fault_ends_the_events_before_the_access(attach):

@@ -5,7 +5,7 @@ import pytest
 
 from gpukit.backends.simulator import Simulator
 from gpukit.plan import AddressOf, Buffer, Launch, Plan
-from tests.sim.kit import kernel, output, per_thread, run, run_clean
+from tests.sim.kit import USE, kernel, output, per_thread, run, run_clean
 
 DECLARED = ".const .align 4 .b8 fixed[16]; .global .align 4 .b8 kept[16]; .extern .shared .align 16 .b8 dynamic[];"
 # An access at a given offset, what it is called, and the name and size of what it touches.
@@ -110,12 +110,15 @@ def test_offsets_in_a_reversed_view_count_from_its_first_element():
 @pytest.mark.parametrize(("space", "own", "name"), [("shared", "own_tile", "tile"), ("global", "own_x", "x")])
 def test_a_read_of_unwritten_memory(space, own, name):
     body = f"setp.lt.u32 p0, tid, {{}}; @p0 st.{space}.u32 [{own}], 1;\n ld.{space}.u32 r0, [{own}]; // read"
+    body += f"\n{USE} // use"
     assert run(body.format(32), {"x": output(32)}).kinds == []
     assert run(body.format(29), {"x": output(32)}, sanitize=False).kinds == []
     result = run(body.format(29), {"x": output(32)})
-    finding, [site] = result.finding, result.finding.sites
+    finding = result.finding
     assert (finding.kind, finding.buffer, finding.offset, finding.count) == ("uninitialized", name, 4 * 29, 3)
-    assert (site.thread, site.line) == ((29, 0, 0), result.line("read"))
+    assert [(site.action, site.thread, site.line) for site in finding.sites] == [
+        (action, (29, 0, 0), result.line(action)) for action in ("read", "use")
+    ]
     assert result.simulation.finished
 
 
@@ -124,7 +127,7 @@ def test_a_read_of_unwritten_memory(space, own, name):
 def test_one_unwritten_byte_spoils_a_word(place, written):
     stores = "".join(f"st.{place.format('u8', byte)}, 1;" for byte in range(written))
     load = "ld." + place.format("u32 r0,", 0) + ";"
-    assert run(stores + load, {"x": output(4)}, block=1).kinds == ["uninitialized"] * (written < 4)
+    assert run(stores + load + USE, {"x": output(4)}, block=1).kinds == ["uninitialized"] * (written < 4)
 
 
 def test_an_atomic_reads_what_it_updates():
@@ -134,14 +137,14 @@ def test_an_atomic_reads_what_it_updates():
 
 @pytest.mark.parametrize("batch_threads", [32, 64])
 def test_a_block_does_not_inherit_shared_memory(batch_threads):
-    body = "setp.eq.u32 p0, bid, 0; @p0 st.shared.u32 [own_tile], 1; ld.shared.u32 r0, [own_tile];"
+    body = "setp.eq.u32 p0, bid, 0; @p0 st.shared.u32 [own_tile], 1; ld.shared.u32 r0, [own_tile];" + USE
     finding = run(body, grid=2, batch_threads=batch_threads).finding
     assert (finding.kind, finding.sites[0].block, finding.count) == ("uninitialized", (1, 0, 0), 32)
 
 
 @pytest.mark.parametrize(("halves", "kinds"), [((0, 2), []), ((0,), ["uninitialized"]), ((2, 2), ["uninitialized"])])
 def test_scratch_is_defined_by_what_earlier_launches_wrote(halves, kinds):
-    bodies = [f"st.global.u16 [own_x+{half}], 1;" for half in halves] + ["ld.global.u32 r0, [own_x];"]
+    bodies = [f"st.global.u16 [own_x+{half}], 1;" for half in halves] + ["ld.global.u32 r0, [own_x];" + USE]
     launches = (Launch(kernel(body, {"x": output(32)}), (1, 1, 1), (32, 1, 1), (AddressOf("x"),)) for body in bodies)
     outcome = Simulator().run(Plan(tuple(launches), {"x": 128}), {})
     assert [finding.kind for finding in outcome.findings] == kinds
@@ -167,4 +170,4 @@ def test_a_fault_stops_the_plan():
     ids=["register", "local", "masked load"],
 )
 def test_what_was_never_set_reads_as_nan(body):
-    assert np.isnan(np.array(per_thread(body), "u4").view("f4")[1:]).all()
+    assert np.isnan(np.array(per_thread(body, sanitize=False), "u4").view("f4")[1:]).all()

@@ -118,6 +118,7 @@ LOAD, PASS = f"{expect(1024)} {load()}", wait_for("gate")
 GET, PUT = "ld.shared.u32 r0, [r2];", f"st.shared.v4.u32 [r2], {FOUR};"
 STORE = f"{PUT} {PROXY} bar.sync 0; {store()} {COMMIT}"
 SECOND = load((8, 0), "box+1024")
+REFILL = f"{LOAD} {PASS} {GET} {PROXY} bar.sync 0; {LOAD} {wait_for('gate', 1)}"
 
 
 @twins(
@@ -130,13 +131,12 @@ SECOND = load((8, 0), "box+1024")
         "shared memory",
     ),
     refilled_while_read=(
-        *without(
-            f"{LOAD} {PASS} {GET} bar.sync 0; {LOAD} {wait_for('gate', 1)}", f"{GET} bar.sync 0;", f"bar.sync 0; {GET}"
-        ),
+        *without(REFILL, f"{GET} {PROXY} bar.sync 0;", f"bar.sync 0; {GET} {PROXY}"),
         "race",
         "shared memory",
     ),
-    loaded_over_a_store=(*without(f"{PUT} bar.sync 0; {LOAD} {PASS}", "bar.sync 0;"), "race", "shared memory"),
+    refilled_with_no_proxy_fence=(*without(REFILL, f"{GET} {PROXY}", GET), "race", "overwrites shared memory with no"),
+    loaded_over_a_store=(*without(f"{PUT} {PROXY} bar.sync 0; {LOAD} {PASS}", "bar.sync 0;"), "race", "shared memory"),
     two_loads_to_one_place=(
         *without(f"{expect(2048)} {load()} {SECOND} {PASS}", "box+1024", "box+896"),
         "race",

@@ -169,7 +169,7 @@ def test_a_multicast_reaches_both_blocks_and_is_fetched_once():
     multicast_beyond_the_cluster=(*without(SHARED, "[gate], 3", "[gate], 7"), "out-of-bounds", "mask"),
     multicast_to_a_block_that_leaves=(*without(SHARED, f"{PASS} {GET}", f"@!p5 ret; {PASS}"), "race", "exits"),
     multicast_over_a_peers_reads=(
-        *without(f"{SHARED}  {MEET} {AGAIN}", f"  {MEET}", "bar.sync 0;"),
+        *without(f"{SHARED} fence.proxy.async;  {MEET} {AGAIN}", f"  {MEET}", "bar.sync 0;"),
         "race",
         "shared memory",
     ),
@@ -179,5 +179,5 @@ def test_findings(right, wrong, kind, words):
 
 
 def test_a_finding_names_blocks_by_their_place_in_the_grid():
-    body = f"mov.u32 r0, %ctaid.y; setp.eq.u32 p0, r0, 1; setp.eq.and.u32 p0, bid, 2, p0; @p0 {GET}"
+    body = "mov.u32 r0, %ctaid.y; setp.eq.u32 p0, r0, 1; setp.eq.and.u32 p0, bid, 2, p0; @p0 trap;"
     assert run(body, grid=(4, 2), directives=".reqnctapercluster 2, 2").finding.sites[0].block == (2, 1, 0)

@@ -29,7 +29,7 @@ def test_shuffle(mode, width, operand, value):
 
 
 def test_a_lane_that_has_exited_gives_nan():
-    got = per_thread("shfl.sync.down.b32 r0, tid, 1, 31, -1;", block=8)
+    got = per_thread("shfl.sync.down.b32 r0, tid, 1, 31, -1;", block=8, sanitize=False)
     assert got[:7] == list(range(1, 8))
     assert np.isnan(np.uint32(got[7]).view("f4"))
 

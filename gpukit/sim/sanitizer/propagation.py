@@ -1,0 +1,101 @@
+"""How each instruction passes on the undefined bits of its operands."""
+
+import enum
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from gpukit.dtypes import Array
+from gpukit.sim.engine.program import Op
+from gpukit.sim.engine.regions import Access
+from gpukit.sim.sanitizer.undefined_memory import bytes_of
+from gpukit.targets import VECTOR_BYTES
+
+
+class Rule(enum.Enum):
+    USES = enum.auto()  # an undefined operand is reported
+    LOADS = enum.auto()
+    STORES = enum.auto()
+    # Two trials, with the undefined bits all clear and all set, show which bits of the result depend on them.
+    MOVES_BITS = enum.auto()
+    COMPUTES_ELEMENTS = enum.auto()  # and then those elements are wholly undefined
+    # The others need no trial.
+    KEEPS_BITS = enum.auto()  # each bit of the result depends on the same bit of the operands
+    CARRIES = enum.auto()  # and also on those below it
+    COMPUTES = enum.auto()  # all of the result depends on every bit
+
+    @property
+    def needs_trial(self) -> bool:
+        return self in (Rule.MOVES_BITS, Rule.COMPUTES_ELEMENTS)
+
+
+_NAMES = {
+    Rule.LOADS: "ld ldu ldmatrix",
+    Rule.STORES: "st stmatrix",
+    Rule.MOVES_BITS: "mov and or not shl shr shf prmt bfe bfi brev szext selp shfl vote movmatrix",
+    Rule.COMPUTES_ELEMENTS: "mma redux match",
+    Rule.KEEPS_BITS: "xor",
+}
+_BY_NAME = {name: rule for rule, names in _NAMES.items() for name in names.split()}
+_PURE_FAMILIES = ("integer", "floating", "comparison", "conversion", "logic", "moves")
+_INTEGERS = {f"{sign}{bits}" for sign in "us" for bits in (8, 16, 32, 64)}
+
+
+def rule_of(op: Op) -> Rule:
+    return _rule(op.instruction.opcode, op.form.family)
+
+
+@functools.lru_cache(maxsize=4096)
+def _rule(opcode: str, family: str) -> Rule:
+    name, *words = opcode.split(".")
+    if family == "async_copy":
+        return Rule.LOADS
+    if name == "st" and "async" in words:
+        return Rule.USES
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    if family not in _PURE_FAMILIES:
+        return Rule.USES
+    if set(words) <= _INTEGERS | {"lo"}:
+        if name == "cvt":
+            return Rule.MOVES_BITS
+        if name in ("add", "sub", "mul", "mad", "neg"):
+            return Rule.CARRIES
+    return Rule.COMPUTES_ELEMENTS if "x2" in opcode else Rule.COMPUTES
+
+
+def spread(rule: Rule, op: Op, bits: Array, width: int) -> Array:
+    """The undefined bits of a result of this width, from those that a trial found, or else those of the operands."""
+    if rule is Rule.COMPUTES and op.form.family == "conversion":  # its operand may be the low end of a register
+        bits = bits & np.uint64(2**op.bits - 1)
+    if width == 1:
+        return np.asarray(bits != 0)
+    raw = np.dtype(f"u{width // 8}")
+    if rule is Rule.CARRIES:
+        bits = bits | -bits
+    elif rule is Rule.COMPUTES:
+        bits = (bits != 0) * np.array(-1).astype(raw)
+    elif rule is Rule.COMPUTES_ELEMENTS:
+        is_packed = "16x2" in op.instruction.opcode or op.instruction.opcode.endswith(".f16")
+        element = np.dtype("u2") if is_packed and width == 32 else raw
+        bits = ((bits.view(element) != 0) * np.array(-1).astype(element)).view(raw)
+    return bits.astype(raw, copy=False)
+
+
+def is_byte_vector(op: Op) -> bool:
+    """nvcc copies padding as a vector of bytes, if no field shares its word."""
+    return op.bits == 8 and (op.has("v2") or op.has("v4"))
+
+
+def may_load_padding(op: Op, access: Access, bits_at: Callable[[Array], Array]) -> Array:
+    """For each thread, whether the undefined bytes that it loads could be the padding of a struct.
+
+    Padding comes with a field that is defined, and is never a float. `bits_at` gives the undefined bits of any bytes.
+    """
+    places = bytes_of(access)
+    if is_byte_vector(op):
+        starts = access.offsets - (access.region.base + access.offsets) % VECTOR_BYTES
+        places = (starts[:, None] + np.arange(VECTOR_BYTES)).clip(0, len(access.region.data) - 1)
+    has_field: Array = (bits_at(places) != 0xFF).any(axis=1)
+    return has_field & (not (op.has("f32") or op.has("f64") or op.has("m8n8")))
