@@ -14,7 +14,7 @@ from gpukit.sim.engine.threads import WARPGROUP_WARPS, Threads
 from gpukit.targets import VECTOR_BYTES
 
 
-class Trial(NamedTuple):
+class TrialResult(NamedTuple):
     """What an instruction would give."""
 
     written: list[Array]  # for each slot in its `writes`
@@ -28,7 +28,7 @@ class RegisterView(Protocol):
     def registers(self) -> Sequence[Array]:
         """By slot, as they are now."""
 
-    def run(self, pc: int, threads: Threads, changed: Mapping[int, Array], loaded: Array | None = None) -> Trial:
+    def run(self, pc: int, threads: Threads, changed: Mapping[int, Array], loaded: Array | None = None) -> TrialResult:
         """Try an instruction with some registers `changed`. It must only compute, or be a plain load or store.
 
         A load gets its items from `loaded`, which has one for each thread of the batch.

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from gpukit.dtypes import Array
 from gpukit.sim.engine.batch import Batch, Step
 from gpukit.sim.engine.events import Observer
-from gpukit.sim.engine.records import Trial
+from gpukit.sim.engine.records import TrialResult
 from gpukit.sim.engine.threads import Threads
 
 
@@ -33,7 +33,7 @@ class Trials:
         self.steps = steps
         self.registers = batch.registers
 
-    def run(self, pc: int, threads: Threads, changed: Mapping[int, Array], loaded: Array | None = None) -> Trial:
+    def run(self, pc: int, threads: Threads, changed: Mapping[int, Array], loaded: Array | None = None) -> TrialResult:
         batch = copy.copy(self.batch)
         batch.pc = pc
         batch.observer = Observer()
@@ -43,4 +43,4 @@ class Trials:
         for slot, values in changed.items():
             batch.registers[slot] = values
         self.steps[pc](batch, threads)
-        return Trial([batch.registers[slot] for slot in batch.program.ops[pc].writes], memory.items)
+        return TrialResult([batch.registers[slot] for slot in batch.program.ops[pc].writes], memory.items)

@@ -53,7 +53,7 @@ class BarrierCheck(Observer):
         """An aligned barrier for the whole block must be one instruction for all. `here` is a [block, thread] mask."""
         program = self.log.program
         for other_pc, there in history.aligned.items():
-            both = here.any(axis=1) & there.any(axis=1)
+            both: Array = np.any(here, axis=1) & np.any(there, axis=1)
             is_same = program.ops[other_pc].instruction.line == program.ops[pc].instruction.line  # inlining copies it
             if both.any() and not is_same and not program.is_beyond(pc, other_pc):  # the engine reports a skip
                 places = (there, other_pc), (here, pc)

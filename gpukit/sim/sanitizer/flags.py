@@ -135,7 +135,8 @@ class Flags(Observer):
             yield channel, np.flatnonzero(uses[channel])
 
     def _clusters(self, blocks: Array) -> Array:
-        return (self.first_block + blocks) // self.geometry.cluster_blocks
+        clusters: Array = (self.first_block + blocks) // self.geometry.cluster_blocks
+        return clusters
 
     def orders(self, stamps: Array, access: Access, by_warp: bool = False, needs_acquire: bool = True) -> Array:
         """Whether a flag orders each stamp before the thread of `access` in the same place, which acts now."""

@@ -13,7 +13,7 @@ from gpukit.sim.sanitizer.undefined_memory import bytes_of
 from gpukit.targets import VECTOR_BYTES
 
 
-class Rule(enum.Enum):
+class Propagation(enum.Enum):
     USES = enum.auto()  # an undefined operand is reported
     LOADS = enum.auto()
     STORES = enum.auto()
@@ -27,56 +27,56 @@ class Rule(enum.Enum):
 
     @property
     def needs_trial(self) -> bool:
-        return self in (Rule.MOVES_BITS, Rule.COMPUTES_ELEMENTS)
+        return self in (Propagation.MOVES_BITS, Propagation.COMPUTES_ELEMENTS)
 
 
 _NAMES = {
-    Rule.LOADS: "ld ldu ldmatrix",
-    Rule.STORES: "st stmatrix",
-    Rule.MOVES_BITS: "mov and or not shl shr shf prmt bfe bfi brev szext selp shfl vote movmatrix",
-    Rule.COMPUTES_ELEMENTS: "mma redux match",
-    Rule.KEEPS_BITS: "xor",
+    Propagation.LOADS: "ld ldu ldmatrix",
+    Propagation.STORES: "st stmatrix",
+    Propagation.MOVES_BITS: "mov and or not shl shr shf prmt bfe bfi brev szext selp shfl vote movmatrix",
+    Propagation.COMPUTES_ELEMENTS: "mma redux match",
+    Propagation.KEEPS_BITS: "xor",
 }
 _BY_NAME = {name: rule for rule, names in _NAMES.items() for name in names.split()}
 _PURE_FAMILIES = ("integer", "floating", "comparison", "conversion", "logic", "moves")
 _INTEGERS = {f"{sign}{bits}" for sign in "us" for bits in (8, 16, 32, 64)}
 
 
-def rule_of(op: Op) -> Rule:
+def rule_of(op: Op) -> Propagation:
     return _rule(op.instruction.opcode, op.form.family)
 
 
 @functools.lru_cache(maxsize=4096)
-def _rule(opcode: str, family: str) -> Rule:
+def _rule(opcode: str, family: str) -> Propagation:
     name, *words = opcode.split(".")
     if family == "async_copy":
-        return Rule.LOADS
+        return Propagation.LOADS
     if name == "st" and "async" in words:
-        return Rule.USES
+        return Propagation.USES
     if name in _BY_NAME:
         return _BY_NAME[name]
     if family not in _PURE_FAMILIES:
-        return Rule.USES
+        return Propagation.USES
     if set(words) <= _INTEGERS | {"lo"}:
         if name == "cvt":
-            return Rule.MOVES_BITS
+            return Propagation.MOVES_BITS
         if name in ("add", "sub", "mul", "mad", "neg"):
-            return Rule.CARRIES
-    return Rule.COMPUTES_ELEMENTS if "x2" in opcode else Rule.COMPUTES
+            return Propagation.CARRIES
+    return Propagation.COMPUTES_ELEMENTS if "x2" in opcode else Propagation.COMPUTES
 
 
-def spread(rule: Rule, op: Op, bits: Array, width: int) -> Array:
+def spread(rule: Propagation, op: Op, bits: Array, width: int) -> Array:
     """The undefined bits of a result of this width, from those that a trial found, or else those of the operands."""
-    if rule is Rule.COMPUTES and op.form.family == "conversion":  # its operand may be the low end of a register
+    if rule is Propagation.COMPUTES and op.form.family == "conversion":  # its operand may be the low end of a register
         bits = bits & np.uint64(2**op.bits - 1)
     if width == 1:
         return np.asarray(bits != 0)
     raw = np.dtype(f"u{width // 8}")
-    if rule is Rule.CARRIES:
+    if rule is Propagation.CARRIES:
         bits = bits | -bits
-    elif rule is Rule.COMPUTES:
+    elif rule is Propagation.COMPUTES:
         bits = (bits != 0) * np.array(-1).astype(raw)
-    elif rule is Rule.COMPUTES_ELEMENTS:
+    elif rule is Propagation.COMPUTES_ELEMENTS:
         is_packed = "16x2" in op.instruction.opcode or op.instruction.opcode.endswith(".f16")
         element = np.dtype("u2") if is_packed and width == 32 else raw
         bits = ((bits.view(element) != 0) * np.array(-1).astype(element)).view(raw)

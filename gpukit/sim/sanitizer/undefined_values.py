@@ -19,7 +19,7 @@ from gpukit.sim.engine.records import RegisterView
 from gpukit.sim.engine.regions import ITEMS, Access, Region
 from gpukit.sim.engine.symbols import Register
 from gpukit.sim.engine.threads import Threads
-from gpukit.sim.sanitizer.propagation import Rule, is_byte_vector, may_load_padding, rule_of, spread
+from gpukit.sim.sanitizer.propagation import Propagation, is_byte_vector, may_load_padding, rule_of, spread
 from gpukit.sim.sanitizer.undefined_memory import NOT_PADDING, Origins, Source, UndefinedBytes, bytes_of, either
 from gpukit.targets import WARP
 
@@ -74,7 +74,7 @@ class UndefinedValues(Observer):
 
     def _execute(self, pc: int, op: Op, slots: Sequence[int], active: Threads) -> None:
         rule = rule_of(op)
-        if rule in (Rule.USES, Rule.LOADS):
+        if rule in (Propagation.USES, Propagation.LOADS):
             for slot in slots:
                 self._use(pc, slot, active, f"is given to {op.instruction.opcode.partition('.')[0]}")
             slots = []
@@ -86,7 +86,7 @@ class UndefinedValues(Observer):
         origins = functools.reduce(either, (each.origins for each in inputs.values())) * active.mask
         if not origins.any():
             return
-        if rule is Rule.STORES:
+        if rule is Propagation.STORES:
             cleared, filled = (self.view.run(pc, active, values).stored for values in self._extremes(inputs))
             assert cleared is not None and filled is not None
             bits = (cleared.view(np.uint8) ^ filled.view(np.uint8)).reshape(len(cleared), -1)
@@ -99,7 +99,7 @@ class UndefinedValues(Observer):
         else:
             masks = [functools.reduce(np.bitwise_or, (each.bits.astype(np.uint64) for each in inputs.values()))]
             masks *= len(op.writes)
-        if rule is not Rule.MOVES_BITS:
+        if rule is not Propagation.MOVES_BITS:
             origins = origins | NOT_PADDING
         for slot, bits in zip(op.writes, masks, strict=True):
             self._mark(slot, active, spread(rule, op, bits, self.program.registers[slot].bits), origins)
@@ -134,7 +134,9 @@ class UndefinedValues(Observer):
         origins = np.zeros(self.size, np.int64)
         origins[source.threads] = self.origins.add(source) | NOT_PADDING
         width = self.program.registers[slot].bits
-        self._mark(slot, self.active, spread(Rule.COMPUTES, self.program.ops[source.pc], origins, width), origins)
+        self._mark(
+            slot, self.active, spread(Propagation.COMPUTES, self.program.ops[source.pc], origins, width), origins
+        )
 
     # Memory. The shadows call `read` and `overwrite` before the events of the same access come here.
 
@@ -149,7 +151,7 @@ class UndefinedValues(Observer):
             return copied | unwritten(places) * np.uint8(0xFF) if unwritten else copied
 
         bits = bits_at(bytes_of(access))
-        chosen = bits.any(axis=1)
+        chosen: Array = np.any(bits, axis=1)
         access = access.part(chosen)
         bits = bits[chosen]
         origins = np.zeros(len(bits), np.int64)
@@ -162,7 +164,7 @@ class UndefinedValues(Observer):
             origins[is_new] = self.origins.add(Source(what, "error", access.pc, new.threads, new))
 
         op = self.program.ops[access.pc]
-        if rule_of(op) is not Rule.LOADS:
+        if rule_of(op) is not Propagation.LOADS:
             use = "" if is_new.all() else "is read by an atomic or asynchronous operation"
             self.origins.report(origins, access.threads, access.pc, use)
             return
@@ -218,7 +220,7 @@ class UndefinedValues(Observer):
                 self.loading = None
 
     def _store(self, access: Access, bits: Array, origins: Array) -> None:
-        kept = bits.any(axis=1)
+        kept: Array = np.any(bits, axis=1)
         if access.region.space == "global":
             is_result = origins & NOT_PADDING != 0
             if not is_byte_vector(self.program.ops[access.pc]):

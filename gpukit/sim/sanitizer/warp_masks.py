@@ -38,7 +38,7 @@ class WarpMaskCheck(Observer):
         self._report(pc, outside, "a lane runs a warp instruction whose member mask leaves it out")
         if len(members) > 1:
             # Each lane compares its mask with that of its first and its last member that is here.
-            here = masks & threads.bits[:, None]
+            here: Array = masks & threads.bits[:, None]
             first = np.bitwise_count((here & -here) - 1) % WARP
             last = np.frexp(here)[1].clip(1) - 1
             differs = np.logical_or(*(np.take_along_axis(masks, lane, axis=1) != masks for lane in (first, last)))
