@@ -27,11 +27,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from gpukit.analysis.estimate.hardware import HARDWARE, LAUNCH_US
 from gpukit.analysis.estimate.model import estimate_job
 from gpukit.bench.configs import read_config
+from gpukit.dtypes import FP8S
 from gpukit.errors import GpukitError
 from gpukit.layouts import Layout
 from gpukit.ops import OPS
 from gpukit.runtime.jobs import Job
-from gpukit.targets import TARGETS, Target
+from gpukit.targets import TARGETS, Feature, Target
 
 Options = dict[str, Any]
 
@@ -199,7 +200,8 @@ def drawn_job(op: str, options: Options, view: str, target: Target) -> Job:
 def config_cases(paths: Sequence[Path]) -> Iterator[Case]:
     for path in paths:
         for case, target in itertools.product(read_config(path), SWEPT_TARGETS):
-            yield Case(case.op.op, f"{case.op.op} {case.label} {target.gpu.name}", partial(case.job, target))
+            if case.options.get("dtype") not in FP8S or target.has(Feature.FP8):
+                yield Case(case.op.op, f"{case.op.op} {case.label} {target.gpu.name}", partial(case.job, target))
 
 
 def viewed(dense: Layout, view: str) -> Layout:

@@ -52,6 +52,7 @@ PROBLEMS = {
         "conv2d --variant mma --dtype f16 --shape 2,19,19,3 --filter 7,7,64 --padding 3 --set repack=true",
         "conv2d --variant halo --dtype f16 --shape 64,40,40,3 --filter 7,7,64 --stride 2 --padding 3",
         "conv2d --variant halo --dtype bf16 --shape 2,19,19,40 --filter 5,5,40 --groups 40 --bias --activation silu",
+        "conv2d --variant mma --dtype f16 --shape 3,48,80,3 --filter 16,16,72 --stride 16",  # a patch embedding
         "matmul --variant mma --dtype i8 --m 70 --n 90 --k 200",
         "matmul --variant mma --dtype f16 --m 1100 --n 3600 --k 392 --set splits=3 split_mode=last-wave",
         "matmul --variant mma --dtype f64 --m 70 --n 90 --k 200",
@@ -110,10 +111,13 @@ BENCHMARKS = {
     "matmul-8-bit": ("matmul", "torch", ["int8", "fp8-rows"]),
     "attention-backward": ("attention-backward", "torch", ["dim128-16k causal", "llama3-8b"]),
     "transpose": ("transpose", "torch,compile", ["square f16", "odd f16"]),
-    "softmax": ("softmax", "torch,compile", ["wide f16", "llama2-vocabulary bf16", "few-wide-rows"]),
+    "softmax": ("softmax", "torch,compile", ["wide f16", "llama2-vocabulary bf16", "few-wide-rows", "causal-scores"]),
     "ger": ("ger", "torch", ["square f16"]),
     "contract": ("contract", "triton", ["tropical semiring=min-plus"]),
     "attention-window": ("attention", "compile", ["mistral-7b-window"]),  # FlexAttention
     "conv2d": ("conv2d", "torch", ["resnet50-3x3 f16", "resnet50-stem"]),
-    "permute": ("permute", "torch", ["seq-heads-swap bf16", "pixel-shuffle"]),
+    "permute": ("permute", "torch", ["seq-heads-swap bf16", "pixel-shuffle", "inception-to-nhwc u8"]),
+    "matmul-schedules": ("matmul", "torch", ["gpt2-mlp-up", "ragged-wave", "llama3-70b-key-decode"]),
+    "conv2d-shapes": ("conv2d", "torch", ["vit-b-patches", "mobilenet-depthwise f16"]),
+    "contract-indices": ("contract", "compile", ["viterbi-step"]),
 }

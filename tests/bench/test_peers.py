@@ -92,6 +92,19 @@ def test_8_bit_products_mean_what_they_do_in_pytorch(trial, options):
         trial("matmul", "cublas", alpha=2.0, **options)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"semiring": "max-plus", "return_indices": True},
+        {"semiring": "min-plus", "dtype": "f16", "spec": "ki,kj->ij"},
+        {"semiring": "max-min", "return_indices": True},
+    ],
+    ids=str,
+)
+def test_torch_compile_has_the_min_and_max_semirings_and_their_indices(trial, options):
+    assert trial("contract", "compile", sizes="i=19,j=17,k=9", **options).verdict().findings == []
+
+
 @pytest.mark.parametrize("activation", ["relu", "gelu", "gelu-tanh", "silu"])
 def test_an_activation_means_what_it_does_in_pytorch(trial, activation):
     options = {"m": 16, "n": 16, "k": 8, "bias": True, "activation": activation}
@@ -163,7 +176,7 @@ def test_einsum_declines_what_it_would_get_wrong(trial, options):
     ("options", "reason"),
     [
         ({"semiring": "log"}, "only the min and max semirings"),
-        ({"return_indices": True}, "only the plain product"),
+        ({"return_indices": True}, "no indices"),
         ({"accumulate": True}, "only the plain product"),
         ({"spec": "ik,k"}, "only the plain product"),
         ({"spec": "ik,kj->ji"}, "rows from a"),

@@ -86,7 +86,7 @@ LACKS = r"(bf16 arithmetic|a bf16 result) needs sm_80|the \w+ variant needs (f16
 # They are run with the warps in every order, with every tuning candidate, and with each barrier and wait deleted.
 # `spare` lists the deletions that change nothing, by opcode and the function that emits it, with the reason.
 # `tuned=False` skips the candidates, where another case has the same ones.
-# `borrowed=True` skips the deletions, where the kernels are other ops'.
+# `borrowed=True` skips the deletions, where the barriers are those of other cases' kernels.
 # `config` changes the default's, to reach with a small problem what only a large one would get.
 Q_IS_HELD = {
     ("bar.sync", "_mainloop > _consumer_wait"): "the last one: Q is in registers, so only a warp's own rows are reused"
@@ -201,6 +201,13 @@ KERNELS = [
     case("matmul", dtype="f16", m=136, n=40, k=200, variant="wgmma").noting(
         spare=setup_fence("gemm_sm90"), config={"ping_pong": True, "tile": Tile(64, 64, 64, 3, 64, 64)}
     ),
+    case("matmul", dtype="f16", m=72, n=72, k=264, variant="wgmma").noting(
+        spare=setup_fence("gemm_sm90"), config={"splits": 2, "tile": Tile(64, 64, 64, 3, 64, 64)}
+    ),
+    case("contract", sizes="i=33,j=20,k=52", semiring="max-plus", return_indices=True, variant="tiled").noting(
+        borrowed=True, config={"rescan": True}
+    ),
+    case("conv2d", dtype="f16", shape=(2, 24, 32, 3), filter=(8, 8, 64), stride=(8,)).noting(tuned=False),
     case("conv2d", dtype="f16", shape=(1, 9, 9, 64), filter=(3, 3, 64), padding=(1,), variant="wgmma").noting(
         spare=setup_fence("gemm_sm90") | LAST_COPIES | GATHER_FENCE
     ),

@@ -29,6 +29,12 @@ def test_a_configs_cases_are_taken_on_both_gpus_and_a_refused_one_fails_the_swee
     assert "whole-numbers A100: UnsupportedError" in listed and "whole-numbers H100: UnsupportedError" in listed
 
 
+def test_fp8_is_taken_only_on_the_gpu_that_has_it(tmp_path):
+    config = tmp_path / "matmul.yaml"
+    config.write_text("{op: matmul, name: bytes, dtype: e4m3}")
+    assert [case.label for case in SCRIPT["config_cases"]([config])] == ["matmul bytes H100"]
+
+
 def test_another_file_is_refused_and_left_alone(tmp_path, capsys):
     file = tmp_path / "notes.txt"
     file.write_text("notes")

@@ -1,4 +1,4 @@
-"""cuBLAS, cuDNN and einsum for sums of products, and a Triton kernel for the min and max semirings."""
+"""cuBLAS, cuDNN and einsum for sums of products, and Triton and torch.compile for the min and max semirings."""
 
 import importlib.util
 import operator
@@ -164,9 +164,9 @@ def tropical_constants(problem: Contract) -> dict[str, float]:
 def _matrices(problem: Contract, tensors: Tensors) -> list[Any]:
     """a as [m, k], and b as [k, n]."""
     loops = problem.loops()
-    if set(tensors) != {"a", "b", "y"} or (len(loops.output), len(loops.contracted)) != (2, 1):
+    if "c" in tensors or (len(loops.output), len(loops.contracted)) != (2, 1):
         raise UnsupportedError("it has only the plain product of two matrices")
-    if problem.dtype not in (F16, BF16, F32, I32) or len({tensor.dtype for tensor in tensors.values()}) > 1:
+    if problem.dtype not in (F16, BF16, F32, I32) or len({tensors[name].dtype for name in "aby"}) > 1:
         raise UnsupportedError("it takes one of f16, bf16, f32 and i32 throughout")
     if max(layout.count for layout in problem.layouts().values()) >= 2**31:
         raise UnsupportedError("its offsets have 32 bits")
@@ -181,8 +181,32 @@ def _matrices(problem: Contract, tensors: Tensors) -> list[Any]:
     return matrices
 
 
+def _broadcast(torch: Any, problem: Contract, tensors: Tensors) -> PeerCall:
+    """A reduction of all the terms, which only torch.compile can run without storing them."""
+    constants = tropical_constants(problem)
+    a, b = _matrices(problem, tensors)
+    if not problem.dtype.is_float:
+        raise UnsupportedError("it has no infinity for integers")
+    times = torch.add if constants["ADDS"] else torch.minimum
+    best_of = torch.min if constants["LOWEST"] else torch.max
+
+    def work() -> Tensors:
+        best, indices = best_of(times(a.float()[:, :, None], b.float()), dim=1)
+        outputs = {"y": best.to(a.dtype), "indices": torch.where(best == constants["ZERO"], -1, indices).int()}
+        return {name: output for name, output in outputs.items() if name in tensors}
+
+    return work
+
+
+def _einsum_or_broadcast(torch: Any, problem: Contract, tensors: Tensors) -> PeerCall:
+    prepare = _broadcast if problem.contraction().semiring.beats else _torch_einsum
+    return prepare(torch, problem, tensors)
+
+
 def _triton(torch: Any, problem: Contract, tensors: Tensors) -> PeerCall:
     constants = tropical_constants(problem)
+    if problem.return_indices:
+        raise UnsupportedError("it gives no indices")
     a, b = _matrices(problem, tensors)
     y = tensors["y"]
     if not importlib.util.find_spec("triton"):
@@ -204,7 +228,7 @@ MATMUL = (
 CONV2D = (Peer("cudnn", TORCH, _cudnn, "torch"), Peer("compile", TORCH, compiled(_cudnn), "compile"))
 CONTRACT = (
     Peer("torch", TORCH, _torch_einsum, "torch"),
-    Peer("compile", TORCH, compiled(_torch_einsum), "compile"),
+    Peer("compile", TORCH, compiled(_einsum_or_broadcast), "compile"),
     Peer("cupy", CUPY, _einsum, "cupy"),
     Peer("triton", TORCH, _triton, "triton"),
 )
