@@ -377,6 +377,9 @@ class _Parser:
                 return token
             if self.accept("|"):
                 return ir.Pair(token, self.name())
+            if self.accept("["):  # tinygrad takes an array's address as `name[0]`
+                self.expect("0")
+                self.expect("]")
             return ir.Displaced(token, self.displacement()) if self.token == "+" else token
         if self.accept("{"):
             return ir.Braces(self.until("}", self.operand))

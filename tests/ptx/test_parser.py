@@ -45,6 +45,7 @@ def test_printing_a_compilers_module_and_parsing_it_again_changes_nothing(path):
         ("!p", ir.Not("p")),
         ("r|p", ir.Pair("r", "p")),
         ("table+8", ir.Displaced("table", 8)),
+        ("table[0]", "table"),
         ("[ %r1 + 0 ]", ir.Address("%r1")),
         ("[%r1+-4]", ir.Address("%r1", -4)),
         ("[name-4]", ir.Address("name", -4)),
