@@ -112,6 +112,8 @@ def _print_report(report: ProgramReport, judged: Judged, gaps: list[str], target
         notice(f"note: these calls are not supported, and failed: {', '.join(report.unsupported)}")
     for reason in gaps:
         notice(f"error: {reason}")
+    if report.not_simulated and judged.findings:
+        notice("note: a finding may only be the result of that work not being done")
     if not report.launches and not judged.findings:
         return
     verdict = tally(judged).replace("ok", "not all checked") if gaps else tally(judged)

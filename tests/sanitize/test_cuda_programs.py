@@ -35,6 +35,12 @@ def test_launches_of_every_kind_and_printf(sanitize, scenes):
     assert run.report["ok"] and "made up" in run.report["note"]
 
 
+def test_a_graph_runs_its_nodes_and_an_edit_that_is_not_supported_fails_the_run(sanitize, scenes):
+    run = sanitize("--", scenes, "graph")
+    assert (run.status, run.out, run.report["program_status"], run.report["launches"]) == (2, "", 0, 2)
+    assert run.report["not_simulated"] == ["cudaGraphAddDependencies is not supported"]
+
+
 def test_a_race_is_folded_across_launches_templates_and_processes(sanitize, scenes):
     run = sanitize("--", "sh", "-c", f"{scenes} race & {scenes} race; wait")
     [finding] = run.report["findings"]

@@ -1,19 +1,22 @@
 """Copies and fills. They check their bounds, and keep track of which bytes have been written."""
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from gpukit.dtypes import Array
 from gpukit.findings import Finding
 from gpukit.sanitize.driver.memory import DEVICE_ADDRESSES, MemoryCalls
-from gpukit.sanitize.driver.pointers import host_array, read_bytes
+from gpukit.sanitize.driver.pointers import host_array, read_bytes, read_list
 from gpukit.sanitize.driver.status import CudaStatus, InvalidCall, demand
 from gpukit.sim.engine.regions import Region
 
 BYTES_PER_US = 1000.0  # on the made-up clock
 _MEMCPY_2D_SIDE = struct.Struct("<QQI4xQQ8xQ")  # x, y, the memory's type, a host and a device pointer, and the pitch
+_MEMCPY_3D_SIDE = struct.Struct("<QQQ8xI4xQQ16xQQ")  # x, y, z, the type, both pointers, the pitch and the height
 _HOST, _DEVICE, _ARRAY = 1, 2, 3  # CUmemorytype
 
 
@@ -60,6 +63,18 @@ class ByteRows:
         return np.ndarray((self.height, self.width), each_byte.dtype, each_byte, self.address - base, (self.pitch, 1))
 
 
+class Slices(NamedTuple):
+    """One side of a copy in three dimensions."""
+
+    address: int
+    on_device: bool
+    pitch: int
+    height: int  # rows from one slice to the next
+
+    def at(self, x: int, y: int, z: int) -> "Slices":
+        return self._replace(address=self.address + (z * self.height + y) * self.pitch + x)
+
+
 class CopyCalls(MemoryCalls):
     def _rows(self, side: str, address: int, on_device: bool, width: int, height: int = 1, pitch: int = 0) -> ByteRows:
         """`on_device` is what the call says. If it does not say so, the address decides."""
@@ -98,6 +113,14 @@ class CopyCalls(MemoryCalls):
 
         self._enqueue(stream or 0, copy)
 
+    def _copy_slices(self, destination: Slices, source: Slices, extent: Sequence[int], stream: int | None) -> None:
+        width, height, depth = extent
+        on_device = destination.on_device, source.on_device
+        pitches = destination.pitch, source.pitch
+        for z in range(depth):
+            addresses = destination.at(0, 0, z).address, source.at(0, 0, z).address
+            self._copy(*addresses, width, stream, on_device, height, pitches)
+
     def _fill(self, address: int, item: np.generic, count: int, stream: int, height: int = 1, pitch: int = 0) -> None:
         demand(address % item.itemsize == 0)
         if not count or not height:
@@ -106,7 +129,7 @@ class CopyCalls(MemoryCalls):
 
         def fill() -> None:
             self.memory.update_defined_bytes()
-            target.write(np.full(count, item).view(np.uint8), defined=True)
+            target.write(_repeated(item, count), defined=True)
             self._advance_clock(target.width * height / BYTES_PER_US)
 
         self._enqueue(stream, fill)
@@ -124,11 +147,16 @@ class CopyCalls(MemoryCalls):
         self._copy(destination, source, size, stream, on_device=(True, True))
 
     def cuMemcpy2D(self, description: int, stream: int | None = None) -> None:
-        data = read_bytes(description, 2 * _MEMCPY_2D_SIDE.size + 16)
-        source, source_on_device, source_pitch = _side_of_2d_copy(data, 0)
-        destination, on_device, pitch = _side_of_2d_copy(data, _MEMCPY_2D_SIDE.size)
-        width, height = struct.unpack("<QQ", data[-16:])
-        self._copy(destination, source, width, stream, (on_device, source_on_device), height, (pitch, source_pitch))
+        size = 2 * _MEMCPY_2D_SIDE.size
+        sides = _MEMCPY_2D_SIDE.iter_unpack(read_bytes(description, size))
+        source, destination = (_slices(*memory).at(x, y, 0) for x, y, *memory in sides)
+        self._copy_slices(destination, source, [*read_list(description + size, 2), 1], stream)
+
+    def cuMemcpy3D(self, description: int, stream: int | None = None) -> None:
+        size = 2 * _MEMCPY_3D_SIDE.size
+        sides = _MEMCPY_3D_SIDE.iter_unpack(read_bytes(description, size))
+        source, destination = (_slices(*memory).at(x, y, z) for x, y, z, *memory in sides)
+        self._copy_slices(destination, source, read_list(description + size, 3), stream)
 
     def cuMemsetD8(self, address: int, value: int, count: int, stream: int = 0) -> None:
         self._fill(address, np.uint8(value & 0xFF), count, stream)
@@ -147,14 +175,18 @@ class CopyCalls(MemoryCalls):
     cuMemcpyDtoHAsync = cuMemcpyDtoH
     cuMemcpyDtoDAsync = cuMemcpyDtoD
     cuMemcpy2DAsync = cuMemcpy2DUnaligned = cuMemcpy2D
+    cuMemcpy3DAsync = cuMemcpy3D
     cuMemsetD8Async = cuMemsetD8
     cuMemsetD16Async = cuMemsetD16
     cuMemsetD32Async = cuMemsetD32
     cuMemsetD2D8Async = cuMemsetD2D8
 
 
-def _side_of_2d_copy(description: bytes, at: int) -> tuple[int, bool, int]:
-    """Its first address, whether that must be on the device, and its pitch."""
-    x, y, kind, on_host, on_device, pitch = _MEMCPY_2D_SIDE.unpack_from(description, at)
+def _slices(kind: int, on_host: int, on_device: int, pitch: int, height: int = 0) -> Slices:
     demand(kind != _ARRAY, CudaStatus.NOT_SUPPORTED)
-    return (on_host if kind == _HOST else on_device) + y * pitch + x, kind == _DEVICE, pitch
+    return Slices(on_host if kind == _HOST else on_device, kind == _DEVICE, pitch, height)
+
+
+def _repeated(item: np.generic, count: int) -> Array:
+    """A row of bytes. A single byte is left to broadcast, since benchmarks clear all of L2 before each launch."""
+    return np.full(1 if item.itemsize == 1 else count, item).view(np.uint8)

@@ -4,16 +4,17 @@ import collections
 import struct
 import threading
 from collections.abc import Sequence
-from ctypes import c_int
+from ctypes import c_int, c_uint
 from dataclasses import replace
 from typing import NamedTuple
 
 from gpukit.launchfile.mangling import plain_name
 from gpukit.sanitize.driver.api import CudaDriver
+from gpukit.sanitize.driver.copies import Slices
 from gpukit.sanitize.driver.device import SimulatedDevice
 from gpukit.sanitize.driver.functions import DriverFunction, DriverModule
 from gpukit.sanitize.driver.launches import geometry_of, read_config
-from gpukit.sanitize.driver.pointers import read_name, store, store_lasting_text
+from gpukit.sanitize.driver.pointers import read_bytes, read_list, read_name, store, store_lasting_text
 from gpukit.sanitize.driver.state import PRIMARY_CONTEXT
 from gpukit.sanitize.driver.status import CudaStatus, FailedCall, NotSimulated, demand, known_status, meaning_of
 from gpukit.sanitize.journal import Journal
@@ -21,6 +22,7 @@ from gpukit.sim.engine.regions import Region
 from gpukit.sim.launch import Options
 
 _RUNTIME_CONFIG = struct.Struct("<3I3IQQQI")  # cudaLaunchConfig_t
+_MEMCPY_3D_SIDE = struct.Struct("<Q3QQQ8xQ")  # an array, a position, a pointer, the pitch and the height
 # For each cudaMemcpyKind, whether the destination and the source must be on the device.
 _DIRECTIONS = ((False, False), (True, False), (False, True), (True, True), (False, False))
 
@@ -37,7 +39,6 @@ _RENAMED = {
     "cudaDeviceSetCacheConfig": "cuCtxSetCacheConfig",
     "cudaDeviceSetSharedMemConfig": "cuCtxSetSharedMemConfig",
     "cudaDeviceGetStreamPriorityRange": "cuCtxGetStreamPriorityRange",
-    "cudaRuntimeGetVersion": "cuDriverGetVersion",
     "cudaStreamCreateWithFlags": "cuStreamCreate",
     "cudaEventCreateWithFlags": "cuEventCreate",
     "cudaMalloc": "cuMemAlloc",
@@ -58,7 +59,7 @@ _RENAMED = {
     "cudaMemset2D": "cuMemsetD2D8",
     "cudaMemset2DAsync": "cuMemsetD2D8Async",
 }
-# And so are these families, with "cu" for "cuda".
+# And so are these families, with "cu" for "cuda", but for the calls that are defined below.
 _FAMILIES = (
     "cudaStream",
     "cudaEvent",
@@ -124,7 +125,7 @@ class CudaRuntime(CudaDriver):
             return
         if (index := _TAKE_A_KERNEL.get(name)) is not None:
             arguments = [*arguments[:index], self._kernel(arguments[index]), *arguments[index + 1 :]]
-        is_drivers = name.startswith(_FAMILIES) or name in _TAKE_A_KERNEL
+        is_drivers = name in _TAKE_A_KERNEL or (name.startswith(_FAMILIES) and not hasattr(self, name))
         method = _RENAMED.get(name, f"cu{name.removeprefix('cuda')}" if is_drivers else name)
         self._invoke(name, arguments, method)
 
@@ -230,6 +231,15 @@ class CudaRuntime(CudaDriver):
         demand(kind < len(_DIRECTIONS))
         self._copy(destination, source, width, stream, _DIRECTIONS[kind], height, (pitch, source_pitch))
 
+    def cudaMemcpy3D(self, description: int, stream: int | None = None) -> None:
+        demand(description)
+        size = 2 * _MEMCPY_3D_SIDE.size
+        [kind] = read_list(description + size + 24, 1, c_uint)
+        demand(kind < len(_DIRECTIONS))
+        sides = _MEMCPY_3D_SIDE.iter_unpack(read_bytes(description, size))
+        source, destination = map(_slices, sides, reversed(_DIRECTIONS[kind]))
+        self._copy_slices(destination, source, read_list(description + size, 3), stream)
+
     def cudaMemcpyToSymbol(
         self, host: int, source: int, size: int, offset: int, kind: int, stream: int | None = None
     ) -> None:
@@ -242,8 +252,19 @@ class CudaRuntime(CudaDriver):
 
     cudaMemcpyAsync = cudaMemcpy
     cudaMemcpy2DAsync = cudaMemcpy2D
+    cudaMemcpy3DAsync = cudaMemcpy3D
     cudaMemcpyToSymbolAsync = cudaMemcpyToSymbol
     cudaMemcpyFromSymbolAsync = cudaMemcpyFromSymbol
+
+    def cudaGraphAddMemcpyNode(self, out: int, graph: int, after: int, count: int, copy: int) -> None:
+        self._add_node(out, graph, lambda stream: self.cudaMemcpy3D(copy, stream))
+
+    def cudaGraphAddMemcpyNode1D(self, out: int, graph: int, after: int, count: int, *copy: int) -> None:
+        destination, source, size, kind = copy
+        self._add_node(out, graph, lambda stream: self.cudaMemcpy(destination, source, size, kind, stream))
+
+    def cudaGraphExecMemcpyNodeSetParams(self, graph: int, node: int, copy: int) -> None:
+        self._replace_node(graph, node, lambda stream: self.cudaMemcpy3D(copy, stream))
 
     # Launches
 
@@ -260,3 +281,9 @@ class CudaRuntime(CudaDriver):
 
     def cudaOccupancyMaxActiveClusters(self, out: int, host: int, config: int) -> None:
         store(out, self._resident_clusters(self._kernel(host), read_config(config, _RUNTIME_CONFIG)[0]), c_int)
+
+
+def _slices(side: tuple[int, ...], on_device: bool) -> Slices:
+    array, x, y, z, address, pitch, height = side
+    demand(not array, CudaStatus.NOT_SUPPORTED)
+    return Slices(address, on_device, pitch, height).at(x, y, z)

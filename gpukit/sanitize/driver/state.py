@@ -4,6 +4,7 @@ import collections
 import functools
 import inspect
 import itertools
+import re
 import threading
 import traceback
 from collections.abc import Callable, Sequence
@@ -21,6 +22,8 @@ _T = TypeVar("_T")
 PRIMARY_CONTEXT = 0xC0DA
 _BEFORE_INIT = ("cuInit", "cuDriverGetVersion", "cuGetError", "cuGetExportTable")
 _NEED_CONTEXT = ("cuMem", "cuModule", "cuFunc", "cuLaunch", "cuStream", "cuEvent", "cuTensorMap", "cuCtxSynchronize")
+# If such a call is not supported, the run fails, whatever the program makes of the status.
+_DOES_WORK = re.compile("Launch|Memcpy|Memset|GraphAdd|NodeSet")
 
 
 class DriverState:
@@ -78,7 +81,7 @@ class DriverState:
     def _invoke(self, name: str, arguments: Sequence[int], method: str) -> None:
         if _takes(getattr(type(self), method, None), len(arguments)):
             getattr(self, method)(*arguments)
-        elif "Launch" in name:
+        elif _DOES_WORK.search(name):
             raise NotSimulated(f"{name} is not supported")
         else:
             self.journal.add(JournalEntry(unsupported=name))

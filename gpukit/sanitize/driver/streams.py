@@ -1,4 +1,4 @@
-"""Streams, events and captured graphs. All streams are one queue, whose work is done as it arrives."""
+"""Streams and events. All streams are one queue, whose work is done as it arrives."""
 
 import ctypes
 from collections.abc import Callable
@@ -18,9 +18,13 @@ _STREAM_CALLBACK = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_void_p)
 
 @dataclass(eq=False)
 class CudaGraph:
-    """The work that was captured. The order in which it was queued meets all its dependencies."""
+    """Work that is kept for later, in an order that meets all its dependencies."""
 
     work: list[Callable[[], object]] = field(default_factory=list)
+
+    def run(self) -> None:
+        for work in self.work:
+            work()
 
 
 @dataclass
@@ -132,34 +136,3 @@ class StreamCalls(DriverState):
         self.cuEventQuery(start)
         self.cuEventQuery(end)
         store(out, (times[1] - times[0]) / 1e3, c_float)
-
-    # Graphs
-
-    def cuStreamBeginCapture(self, stream: int, mode: int = 0) -> None:
-        self._stream(stream)
-        demand(stream not in self.captures, CudaStatus.ILLEGAL_STATE)
-        self.captures[stream] = CudaGraph()
-
-    def cuStreamIsCapturing(self, stream: int, out: int) -> None:
-        self._stream(stream)
-        store(out, stream in self.captures, c_int)
-
-    def cuStreamEndCapture(self, stream: int, out: int) -> None:
-        demand(stream in self.captures, CudaStatus.ILLEGAL_STATE)
-        graph = self.captures[stream]
-        self.captures = {other: capture for other, capture in self.captures.items() if capture is not graph}
-        self._create(out, graph)
-
-    def cuGraphInstantiate(self, out: int, graph: int, *options: int) -> None:
-        self._create(out, self._find(graph, CudaGraph), in_context=False)
-
-    def cuGraphLaunch(self, graph: int, stream: int) -> None:
-        for work in self._find(graph, CudaGraph).work:
-            self._enqueue(stream, work)
-
-    def cuGraphDestroy(self, graph: int) -> None:
-        self._destroy(graph, CudaGraph)
-
-    cuGraphInstantiateWithFlags = cuGraphInstantiate
-    cuGraphExecDestroy = cuGraphDestroy
-    cuGraphUpload = cuThreadExchangeStreamCaptureMode = DriverState._ignore

@@ -33,6 +33,12 @@ void __cudaUnregisterFatBinary(void **binary) {}
 
 char __cudaInitModule(void **binary) { return 1; }
 
+cudaError_t cudaRuntimeGetVersion(int *out) {
+    if (!out) return cudaErrorInvalidValue;
+    *out = CUDART_VERSION;
+    return cudaSuccess;
+}
+
 cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **found, unsigned release, unsigned long long flags,
                                              enum cudaDriverEntryPointQueryResult *result) {
     return (cudaError_t)cuGetProcAddress(name, found, release, 0, (CUdriverProcAddressQueryResult *)result);

@@ -167,6 +167,44 @@ void launches() {
     printf("after\n");
 }
 
+// A graph that is built node by node fills a 2 x 2 x 2 block, adds to a row, and copies out the far corners.
+void graph() {
+    int *data = ints(8), host[2] = {}, calls = 0, which = 0;
+    View view = {'d', data + 6, 2};
+    void *arguments[] = {&view, &which};
+    cudaMemsetParams clear = {data, 0, 300, sizeof(int), 8, 1};
+    cudaKernelNodeParams kernel = {(void *)add, 1, 2, 0, arguments};
+    cudaMemcpy3DParms copy = {};
+    copy.srcPtr = {data, 8, 8, 2};
+    copy.srcPos = {4, 1, 0};
+    copy.dstPtr = {host, 4, 4, 1};
+    copy.extent = {4, 1, 2};
+    copy.kind = cudaMemcpyDeviceToHost;
+    cudaHostNodeParams tally = {[](void *calls) { ++*(int *)calls; }, &calls};
+
+    cudaGraph_t graph;
+    cudaGraphNode_t nodes[4];
+    cudaGraphExec_t first, second;
+    size_t size;
+    OK(cudaGraphCreate(&graph, 0));
+    OK(cudaGraphAddMemsetNode(&nodes[0], graph, nullptr, 0, &clear));
+    OK(cudaGraphAddKernelNode(&nodes[1], graph, &nodes[0], 1, &kernel));
+    OK(cudaGraphAddMemcpyNode(&nodes[2], graph, &nodes[1], 1, &copy));
+    OK(cudaGraphAddHostNode(&nodes[3], graph, &nodes[2], 1, &tally));
+    OK(cudaGraphGetNodes(graph, nullptr, &size));
+    OK(cudaGraphInstantiate(&first, graph));
+    OK(cudaGraphInstantiate(&second, graph));
+    which = 1;
+    OK(cudaGraphExecKernelNodeSetParams(second, nodes[1], &kernel));
+    EXPECT(size == 4 && calls == 0);
+    OK(cudaGraphLaunch(first, 0));
+    EXPECT(host[0] == 300 && host[1] == 301 && calls == 1);
+    OK(cudaGraphLaunch(second, 0));
+    EXPECT(host[1] == 302 && calls == 2);
+
+    cudaGraphAddDependencies(graph, &nodes[3], &nodes[0], nullptr, 1);
+}
+
 void race() {
     for (int i = 0; i < 4; i++) reverse<64><<<1, 64>>>(ints(64));
     reverse<128><<<1, 128>>>(ints(128));
@@ -236,7 +274,7 @@ int main(int, char **arguments) {
         {"memory", memory},       {"launches", launches},   {"race", race},
         {"overrun", overrun},     {"freed", use_after_free}, {"unwritten", unwritten},
         {"bad-calls", bad_calls}, {"assert", failed_assert}, {"texture", texture},
-        {"cost", cost},
+        {"cost", cost},           {"graph", graph},
     };
     scenes.at(arguments[1])();
     return arguments[2] ? atoi(arguments[2]) : 0;

@@ -12,7 +12,8 @@ _ROOT = os.path.normpath(os.path.join(_FOLDER, "../../../.."))
 _ADAPTERS = {
     "torch": "pytorch",
     "triton": "triton",
-    "numba.cuda.codegen": "numba",
+    "cuda.core": "cuda_core",
+    "numba.cuda.dispatcher": "numba",
 }
 
 
