@@ -107,6 +107,7 @@ COUNTED = (
 # torch.compile takes seconds for each case, so it runs only where eager PyTorch is no match for it.
 BENCHMARKS = {
     "attention": ("attention", "torch", ["llama3-8b-prefill", "llama3-8b-decode", "phi3-mini-prefill"]),
+    "attention-layouts": ("attention", "torch", ["paged-decode page_size=16", "packed-prefill"]),
     "matmul": ("matmul", "torch", ["llama3-8b-qkv", "square-4k-mma", "matrix-vector bf16", "sgemm precision=full"]),
     "matmul-8-bit": ("matmul", "torch", ["int8", "fp8-rows"]),
     "attention-backward": ("attention-backward", "torch", ["dim128-16k causal", "llama3-8b"]),
@@ -114,7 +115,7 @@ BENCHMARKS = {
     "softmax": ("softmax", "torch,compile", ["wide f16", "llama2-vocabulary bf16", "few-wide-rows", "causal-scores"]),
     "ger": ("ger", "torch", ["square f16"]),
     "contract": ("contract", "triton", ["tropical semiring=min-plus"]),
-    "attention-window": ("attention", "compile", ["mistral-7b-window"]),  # FlexAttention
+    "attention-window": ("attention", "compile", ["mistral-7b-window", "gemma2-9b"]),  # FlexAttention
     "conv2d": ("conv2d", "torch", ["resnet50-3x3 f16", "resnet50-stem"]),
     "permute": ("permute", "torch", ["seq-heads-swap bf16", "pixel-shuffle", "inception-to-nhwc u8"]),
     "matmul-schedules": ("matmul", "torch", ["gpt2-mlp-up", "ragged-wave", "llama3-70b-key-decode"]),

@@ -3,7 +3,7 @@
 import importlib.util
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, create_autospec
 
 import numpy as np
 import pytest
@@ -127,12 +127,56 @@ def test_an_activation_means_what_it_does_in_pytorch(trial, activation):
         {"causal": True, "kv_len": (7,), "mask": "random"},
         {"mask": "padding"},
         {"kv_len": (0, 5)},
+        {"window": 2, "bias": True},
+        {"alibi": True, "page_size": 2, "kv_len": (9, 4), "dtype": "f32"},
     ],
     ids=str,
 )
 def test_attention_hides_the_same_keys(trial, name, options):
     sizes = {"batch": 2, "heads": 4, "seq": 6, "seq_kv": 9, "head_dim": 16}
     assert trial("attention", name, **sizes | options).verdict().findings == []
+
+
+PACKED = {"cu_seqlens_q": (0, 3, 3, 9), "cu_seqlens_kv": (0, 5, 6, 14), "heads": 4, "kv_heads": 2, "head_dim": 16}
+
+
+@pytest.mark.parametrize(
+    ("options", "lacking"),
+    [
+        ({"seq": 6, "softcap": 0.5, "bias": True, "v_head_dim": 16}, "cap"),
+        ({"seq": 6, "sinks": True, "causal": True}, "sinks"),
+        (PACKED | {"alibi": True, "window": 3, "kv_len": (4, 1, 8)}, "packed"),
+        (PACKED | {"causal": True, "causal_align": "top-left"}, "packed"),
+    ],
+    ids=str,
+)
+def test_what_only_flex_attention_can_do(trial, options, lacking):
+    assert trial("attention", "flex", dtype="f32", **options).verdict().findings == []
+    with pytest.raises(UnsupportedError, match=f"has no {lacking}"):
+        trial("attention", "flash", **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": 2}, {"causal": True, "window": 2}], ids=str)
+def test_packed_sequences_reach_varlen_attn(trial, torch, monkeypatch, options):
+    """It has no kernel for a CPU. This stand-in follows its documentation, and must take the same arguments."""
+    from torch.nn.attention import varlen
+
+    def attend(q, k, v, cu_q, cu_k, max_q, max_k, scale, window_size, enable_gqa):
+        assert (max_q, max_k) == (6, 8)
+        left, right = (max_k if reach < 0 else reach for reach in window_size)
+        pieces = []
+        for entry in range(len(cu_q) - 1):
+            own = [x[cu[entry] : cu[entry + 1]].transpose(0, 1).float() for x, cu in ((q, cu_q), (k, cu_k), (v, cu_k))]
+            seq, keys = own[0].shape[1], own[1].shape[1]
+            mask = torch.ones(seq, keys).tril(keys - seq + right).triu(keys - seq - left).bool()
+            o = torch.nn.functional.scaled_dot_product_attention(*own, mask, scale=scale, enable_gqa=enable_gqa)
+            pieces.append(o.transpose(0, 1))
+        return torch.cat(pieces).to(q.dtype)
+
+    monkeypatch.setattr(varlen, "varlen_attn", create_autospec(varlen.varlen_attn, side_effect=attend))
+    assert trial("attention", "varlen", **PACKED | options).verdict().findings == []
+    with pytest.raises(UnsupportedError, match="has no sinks"):
+        trial("attention", "varlen", **PACKED, sinks=True)
 
 
 @pytest.mark.parametrize("options", [{"causal": True, "kv_heads": 2}, {"mask": "padding", "scale": 0.5}], ids=str)

@@ -2,16 +2,19 @@
 
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from gpukit.backends import ptxas
 from gpukit.backends.setmaxnreg import registers_needed
+from gpukit.bench.configs import read_config
 from gpukit.ops.contract.heuristics.warpgroup_tiles import PING_PONG_TILES, WARPGROUP_TILES
-from gpukit.targets import SM_REGISTERS
+from gpukit.targets import SM_REGISTERS, TARGETS
 from tests.ops.cases import LIMITS
 from tests.ops.running import configured, job_for
 
+ATTENTION_CONFIG = Path(__file__).parents[2] / "configs" / "attention.yaml"
 LONG = {"arch": "sm_90", "heads": 32, "seq": 16384}
 ATTENTION = [
     *({**LONG, "head_dim": dim, **limits} for dim in (64, 128, 256) for limits in ({}, {"scale": -1.0, **LIMITS})),
@@ -126,3 +129,14 @@ def test_every_type_and_shape_has_its_wgmma_with_no_spill_or_wait(name, compiler
 def test_every_type_has_its_mma_with_no_spill(arch, opcode, options, nvdisasm):
     assembly = job_for("matmul", **LARGE | options | {"arch": arch}).assemblies()[-1]
     assert opcode in ptxas.disassemble(assembly.cubin, nvdisasm) and not assembly.spill_bytes
+
+
+@pytest.mark.parametrize("compiler", ["ptxas", "ptxas_12"])
+@pytest.mark.parametrize("name", ["ragged-decode", "few-queries", "bert-large", "t5-large", "gemma2-9b", "paged-chunk"])
+def test_attentions_options_neither_spill_nor_serialise_wgmma(name, compiler, request, monkeypatch):
+    found = request.getfixturevalue(compiler)
+    monkeypatch.setattr("gpukit.backends.ptxas.find_ptxas", lambda: found)
+    case = next(case for case in read_config(ATTENTION_CONFIG) if case.name == name)
+    job = case.job(TARGETS["sm_90"])
+    assert job.config.variant == ("decode" if "decode" in name else "wgmma")
+    assert {(assembly.spill_bytes, assembly.warnings) for assembly in job.assemblies()} == {(0, ())}

@@ -9,6 +9,7 @@ import numpy as np
 from gpukit.dtypes import F32
 from gpukit.errors import UnsupportedError
 from gpukit.ops.attention.problem import Attention
+from gpukit.ops.attention.reference_inputs import unpacked
 from gpukit.ops.contract.kernels.activations import ACTIVATIONS
 from gpukit.ops.contract.problems.common import Contracting
 from gpukit.ops.contract.problems.fused import FusedContracting
@@ -30,6 +31,9 @@ def picks_a_term(problem):
 def output_tile(problem, rng):
     """The least that a warp owns. Where one term decides a result, it takes a block's results to show a lost tile."""
     shape = problem.reference_space().shape
+    if isinstance(problem, Attention) and problem.packed:  # the end of the longest sequence
+        end = problem.cu_seqlens_q[np.diff(problem.cu_seqlens_q).argmax() + 1]
+        return slice(end - 16, end), _span(rng, problem.heads, 1)
     if isinstance(problem, Attention):
         lengths = (1, 1, 16) if problem.seq > 1 else (1, problem.heads // (problem.kv_heads or problem.heads), 1)
     elif isinstance(problem, Softmax):
@@ -99,13 +103,44 @@ def _epilogue_faults(problem, inputs, box, rng):
             yield f"the activation {other}", _values(replace(problem, activation=other), inputs, box)
 
 
-def _attention_tiles(problem, inputs, box, rng):
+def _attention_faults(problem, inputs, box, rng):
+    """Packed and paged sequences are first laid out plainly."""
+    if problem.packed:
+        entry = int(np.searchsorted(problem.cu_seqlens_q, box[0].stop)) - 1
+        first = problem.cu_seqlens_q[entry]
+        own_box = slice(0, 1), box[1], slice(box[0].start - first, box[0].stop - first)
+        for fault, values in _attention_faults(*unpacked(problem, inputs, entry), own_box, rng):
+            yield fault, values[0].swapaxes(0, 1)
+        return
+    if problem.page_size:
+        pages = {name: inputs[name][inputs["page_table"]].swapaxes(1, 2) for name in "kv"}
+        inputs = inputs | {name: own.reshape(*own.shape[:2], -1, own.shape[-1]) for name, own in pages.items()}
+        del inputs["page_table"]
+        problem = replace(problem, page_size=None, pages=None)
+    yield from _attention_tiles(problem, inputs, box, rng)
+    if problem.softcap:
+        yield "the cap lost", _values(replace(problem, softcap=None), inputs, box)
+    for name in {"bias", "alibi", "sinks"} & inputs.keys():
+        yield f"{name} lost", _values(problem, {key: own for key, own in inputs.items() if key != name}, box)
+        yield f"{name} in the wrong base", _values(problem, inputs | {name: inputs[name] * math.log(2)}, box)
+
+
+def _keys_of_a_tile(problem, inputs, box, rng):
     """Among the keys that all of the tile's queries see. Padding hides at most the second half."""
-    seq_kv = problem.seq_kv or problem.seq
-    stop = box[2].start + 1 + seq_kv - problem.seq if problem.causal else seq_kv // 2
-    first = max(stop + 16 - problem.window, 0) if problem.window else 0
+    length = np.broadcast_to(inputs.get("kv_len", problem.keys), problem.batch)[box[0].start]
+    diagonal = box[2].start + length - problem.seq
+    stop = diagonal + 1 if problem.causal or problem.window else length // 2
+    reach = 8 * DEPTH if problem.alibi else problem.window  # farther keys weigh nothing
+    first = max(stop + 16 - reach, 0) if reach else 0
     keys = _span(rng, stop - first, DEPTH)
-    keys = slice(first + keys.start, first + keys.stop)
+    return slice(first + keys.start, first + keys.stop)
+
+
+def _attention_tiles(problem, inputs, box, rng):
+    keys = _keys_of_a_tile(problem, inputs, box, rng)
+    with _changed(inputs["v"], np.s_[:, :, keys], lambda tile: rng.standard_normal(tile.shape)):
+        values = _values(problem, inputs, box)
+    yield "a tile of V from the wrong place", values
     for fault, factor in {"a tile of P V lost": 0, "a tile of P V doubled": 2}.items():
         with _changed(inputs["v"], np.s_[:, :, keys], lambda tile, factor=factor: factor * tile):
             values = _values(problem, inputs, box)
@@ -113,7 +148,7 @@ def _attention_tiles(problem, inputs, box, rng):
     with _changed(inputs["k"], np.s_[:, :, keys, _span(rng, problem.head_dim, DEPTH)], lambda tile: 0):
         values = _values(problem, inputs, box)
     yield "a tile of Q K^T lost", values
-    mask = np.ones(seq_kv, bool)
+    mask = np.ones(problem.keys, bool)
     mask[keys] = False
     yield "a tile of keys skipped", _values(problem, inputs | {"mask": inputs.get("mask", True) & mask}, box)
 
@@ -142,7 +177,7 @@ def mutants(problem, inputs, box, rng):
     tiles = {
         Contracting: _contraction_tiles,
         FusedContracting: _epilogue_faults,
-        Attention: _attention_tiles,
+        Attention: _attention_faults,
         Softmax: _softmax_tiles,
     }
     for kind, faults in tiles.items():

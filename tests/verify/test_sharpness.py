@@ -40,6 +40,10 @@ def _contract(problem):
 
 
 def _attention(problem):
+    if problem.packed:
+        keys = int(np.diff(problem.cu_seqlens_kv).max())
+        offsets = {"cu_seqlens_q": (0, 3, 19), "cu_seqlens_kv": (0, 5, 5 + keys)}
+        return {"batch": 2, "heads": 1, "kv_heads": 1, "seq": 19, "seq_kv": 5 + keys, **offsets}
     heads = problem.heads // (problem.kv_heads or problem.heads) if problem.seq == 1 else 1
     return {
         "batch": 1,
@@ -47,6 +51,7 @@ def _attention(problem):
         "kv_heads": 1,
         "seq": min(problem.seq, 16),
         "seq_kv": problem.seq_kv or problem.seq,
+        "kv_len": problem.kv_len and (max(problem.kv_len),),
     }
 
 
@@ -124,6 +129,7 @@ def test_every_element_of_a_shipped_case_can_be_checked(name):
         {"op": "conv2d", "dtype": "f16", "shape": (40, 28, 28, 128), "filter": (3, 3, 128), "padding": (1,)},
         {"op": "attention", "batch": 3, "heads": 6, "kv_heads": 3, "seq": 1500, "causal": True, "return_lse": True},
         {"op": "attention", "batch": 9, "heads": 4, "seq": 1024, "head_dim": 32, "mask": "padding"},
+        {"op": "attention", "heads": 4, "cu_seqlens_q": (0, 3000, 3100), "cu_seqlens_kv": (0, 3000, 3500)},
     ],
     ids=lambda options: options["op"],
 )

@@ -1,6 +1,7 @@
 """o = softmax(scale * q k^T) v over the keys that each query sees."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -26,10 +27,14 @@ from gpukit.plan import Plan
 from gpukit.sizes import ceil_div
 from gpukit.targets import Target
 
+_Parts = Iterator[tuple[Box, Reference, Reference]]  # each with its o and its lse
+
 _REFERENCE_QUERIES = 256  # that the reference takes together
 _REFERENCE_VALUES = 2**16  # in one of its arrays, up to which it takes several sequences together
 _MANY_KEYS = 8192
 _KEY_OFFSET = 6.0
+_LARGEST_KEY_OFFSET = 64.0  # beside which bf16 still tells the keys apart
+_SHARE_OF_CAP = 0.25  # that an offset gives to a typical score
 
 
 @dataclass(frozen=True)
@@ -166,24 +171,28 @@ class Attention(AttentionProblem[AttentionConfig]):
         return ReferenceSpace(self.queries_shape, cost, least=least)
 
     def reference(self, inputs: Arrays, box: Box) -> dict[str, Reference]:
+        has_only_unfused = self.dtype.size > 2 and not (self.packed or self.page_size)
+        return self._reference(inputs, box, normalises_last=not has_only_unfused)
+
+    def _reference(self, inputs: Arrays, box: Box, normalises_last: bool) -> dict[str, Reference]:
         shape = tuple(part.stop - part.start for part in box)
         o = Reference(*(np.empty((*shape, self.v_dim), kind) for kind in (float, float, float, bool, float)))
         lse = Reference(np.empty(shape), np.empty(shape), unspecified=np.empty(shape, bool))
-        parts = self._packed_references(inputs, box) if self.packed else self._batched_references(inputs, box)
+        parts = self._packed_parts(inputs, box) if self.packed else self._batched_parts(inputs, box, normalises_last)
         for own, own_o, own_lse in parts:
             place = tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(own, box, strict=True))
             o.assign(place, own_o)
             lse.assign(place, own_lse)
         return {"o": o, "lse": lse} if self.return_lse else {"o": o}
 
-    def _batched_references(self, inputs: Arrays, box: Box) -> Iterator[tuple[Box, Reference, Reference]]:
+    def _batched_parts(self, inputs: Arrays, box: Box, normalises_last: bool) -> _Parts:
         """In boxes of query heads that share a key head."""
         most_batches, most_heads, most_queries = self.reference_space().least
         heads = [run for group in _runs(box[1], self.group) for run in _runs(group, most_heads)]
         for own in itertools.product(_runs(box[0], most_batches), heads, _runs(box[2], most_queries)):
-            yield own, *attention_reference(head_inputs(self, inputs, own), self.dtype)
+            yield own, *attention_reference(head_inputs(self, inputs, own), self.dtype, normalises_last)
 
-    def _packed_references(self, inputs: Arrays, box: Box) -> Iterator[tuple[Box, Reference, Reference]]:
+    def _packed_parts(self, inputs: Arrays, box: Box) -> _Parts:
         """Each sequence is a batch of its own."""
         rows, heads = box
         offsets = inputs["cu_seqlens_q"].astype(np.int64)
@@ -191,15 +200,20 @@ class Attention(AttentionProblem[AttentionConfig]):
             first, end = offsets[entry : entry + 2].tolist()
             own = slice(max(first, rows.start), min(end, rows.stop))
             problem, own_inputs = unpacked(replace(self, return_lse=True), inputs, int(entry))
-            results = problem.reference(own_inputs, (slice(0, 1), heads, slice(own.start - first, own.stop - first)))
+            own_box = slice(0, 1), heads, slice(own.start - first, own.stop - first)
+            results = problem._reference(own_inputs, own_box, normalises_last=True)
             o, lse = (result.map(lambda array: array[0].swapaxes(0, 1)) for result in results.values())
             yield (own, heads), o, lse
 
     def probe_offsets(self) -> dict[str, float]:
-        """Among very many keys, part of Q K^T could be lost for a few, and move the result less than rounding does.
+        """A common offset in K gives each part of a score a large value that all keys share. That shows two faults.
 
-        A common offset in K changes no weight. But it gives each part of a score a large value that all keys share.
+        Among very many keys, part of Q K^T could be lost for a few, and move the result less than rounding does.
+        And a cap far above the scores could be left out.
         """
+        spread = abs(self.score_scale) * math.sqrt(self.head_dim)  # of the scores of standard normal inputs
+        if self.softcap and spread and (offset := self.softcap / spread * _SHARE_OF_CAP) > 1:
+            return {"k": min(offset, _LARGEST_KEY_OFFSET)}
         return {"k": _KEY_OFFSET} if self.dtype.size == 2 and self.keys > _MANY_KEYS and not self.softcap else {}
 
     def free_axes(self) -> list[FreeAxis]:
@@ -209,8 +223,10 @@ class Attention(AttentionProblem[AttentionConfig]):
         batch = dict.fromkeys(("q", "k", "v", *results), 0) | {"mask": -4, "bias": -4, "alibi": -2, "kv_len": -1}
         has_limits = self.causal or self.window is not None
         queries = dict.fromkeys(("q",) if has_limits else ("q", *results), 2) | {"mask": -2, "bias": -2}
+        if self.packed:  # equal queries may belong to different sequences
+            queries = {"q": 0}
         has_free_batch = not (self.packed or self.page_size)
-        has_free_queries = not (self.packed or self.alibi or (self.bias and has_limits))
+        has_free_queries = not (self.alibi or (self.bias and has_limits))
         return [*[batch] * has_free_batch, heads, *[queries] * has_free_queries]
 
     def _with_sequences(self, batch: int, seq: int, keys: int) -> Self:

@@ -178,8 +178,8 @@ def _partial_sums(head: HeadInputs, dtype: DType) -> Iterator[_Sums]:
         yield over(edge, q, visibility)
 
 
-def attention_reference(head: HeadInputs, dtype: DType) -> tuple[Reference, Reference]:
-    """The outputs and the log-sum-exps."""
+def attention_reference(head: HeadInputs, dtype: DType, normalises_last: bool) -> tuple[Reference, Reference]:
+    """The outputs and the log-sum-exps. A kernel that `normalises_last` may overflow in its sum of weighted values."""
     sums = functools.reduce(_Sums.merged, _partial_sums(head, dtype))
     working = dtype.accumulator
     group = tensor_core_group(dtype)
@@ -215,7 +215,7 @@ def attention_reference(head: HeadInputs, dtype: DType) -> tuple[Reference, Refe
 
     overflows = sums.score_magnitude * max(1, 1 / abs(head.scoring.scale or 1)) > largest_finite(working)
     unspecified = np.broadcast_to(overflows, output.shape)
-    if group:  # the fused kernels sum before they normalise
+    if normalises_last:
         unspecified = unspecified | (sums.magnitude * _LARGEST_WEIGHT > largest_finite(working))
     sees_nan, is_tainted = _nonfinite_values(head.v, head.visibility, head.in_use)
     # Keys that are lost take their weights with them, so what shows is how far their values lie from the mean.

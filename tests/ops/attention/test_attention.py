@@ -15,6 +15,9 @@ from tests.ops.running import backend, check, in_pages, job_for, normal, run
 INF, NAN = np.inf, np.nan
 
 
+SIDE_INPUTS = ("bias", "alibi", "sinks")
+
+
 @pytest.fixture(params=Attention.variants)
 def attend(request):
     """Attention by each variant. Operands of two axes get a batch and a head; the outputs then lose them."""
@@ -24,6 +27,7 @@ def attend(request):
         typed = [np.asarray(a, float).astype(dtype_named(dtype).numpy) for a in (q, k, v)]
         arrays = {name: a if a.ndim == 4 else a[None, None] for name, a in zip("qkv", typed, strict=True)}
         arrays |= {} if mask is None else {"mask": np.asarray(mask)}
+        arrays |= {name: np.float32(options.pop(name)) for name in SIDE_INPUTS if name in options}
         arrays, options = in_pages(arrays, options) if variant == "simt" else (arrays, options)
         options = {"return_lse": True, **options}
         outputs = check(job_for("attention", arrays, None, variant, ONLY_TARGET.get(variant), **options), arrays)
@@ -69,6 +73,25 @@ def test_nan_in_a_key_reaches_only_the_queries_that_see_it(attend):
 def test_causal_alignment_window_and_length(attend, queries, options, wanted):
     o, _ = attend(rows(*[0] * queries), rows(*[0] * 5), rows(1, 2, 3, 4, 5), causal=True, **options)
     assert_allclose(o, rows(*wanted), rtol=1e-3)
+
+
+def test_a_window_without_causal_reaches_both_ways(attend):
+    o, _ = attend(rows(0, 0, 0), rows(*[0] * 5), rows(1, 2, 4, 8, 16), window=2)
+    assert_allclose(o, rows(14 / 3, 28 / 3, 12), rtol=1e-3)
+
+
+def test_scores_are_scaled_then_capped_then_biased_and_a_sink_joins_the_sum(attend):
+    options = {"scale": 0.25, "softcap": 2.0, "bias": [0.5, -1, -INF], "alibi": [0.25], "sinks": [1]}
+    o, lse = attend(rows(1), rows(1, -3, NAN), rows(10, 20, 30), **options)
+    weights = np.exp([2 * np.tanh(2 / 2) + 0.5 - 0.25 * 2, 2 * np.tanh(-6 / 2) - 1 - 0.25 * 1, 1])
+    assert_allclose(o, rows(weights @ [10, 20, 0] / weights.sum()), rtol=2e-3)
+    assert_allclose(lse, np.log(weights.sum()), rtol=1e-3)
+
+
+def test_a_row_with_only_its_sink_gives_zeros_and_the_sink(attend):
+    o, lse = attend(rows(1), rows(1), rows(5), bias=[-INF], sinks=[-3])
+    assert_array_equal(o, rows(0))
+    assert_allclose(lse, -3, rtol=1e-6)
 
 
 def test_nothing_past_kv_len_reaches_the_output(attend):
@@ -206,6 +229,11 @@ def test_flops_count_the_visible_scores(options):
         (InputError, "does not divide heads", {}, {"heads": 4, "kv_heads": 3}),
         (InputError, "window must be at least 1", {}, {"window": 0, "causal": True}),
         (InputError, "causal_align needs causal", {}, {"causal_align": "top-left"}),
+        (InputError, "softcap must be above 0", {}, {"softcap": -1.0}),
+        (InputError, "bias is bool.*as the mask", {"bias": np.ones(256, bool)}, {}),
+        (InputError, "bias .*does not broadcast", {"bias": np.ones((3, 1, 256))}, {}),
+        (InputError, "alibi .*does not broadcast", {"alibi": np.ones(3)}, {}),
+        (InputError, "sinks .*does not broadcast", {"sinks": np.ones((1, 2))}, {}),
         (InputError, "kv_len holds 257", {}, {"kv_len": (257,)}),
         (InputError, "kv_len holds -1", {"kv_len": np.int32([-1])}, {}),
         (InputError, "one count for each of 3", {}, {"batch": 3, "kv_len": (1, 2)}),

@@ -91,12 +91,12 @@ def _part(spec: AttentionSpec, start: Value, stop: Value, first_step: Value, end
 @contextmanager
 def _stream_k(k: Kernel, spec: AttentionSpec, warp: Value) -> Iterator[WorkTile]:
     k.phase("Find this block's piece of the line")
-    head_cost = maximum(_sum_over_warp(_own_costs(k, spec)), 1)
+    head_cost = _sum_over_warp(_own_costs(k, spec))  # 0 if the offsets leave no queries
     total = head_cost * size(k, "all_heads")
     share = maximum(_quotient(total + k.blocks - 1, k.blocks), size(k, "least_steps"))
     begin = minimum(k.block * share, total)
     end = minimum(begin + share, total)
-    head = _quotient(begin, head_cost)
+    head = _quotient(begin, maximum(head_cost, 1))
     tiles_before, cost_before = _tiles_within(k, spec, begin - head * head_cost)
 
     number = k.var(head * _head_tiles(k) + tiles_before)
