@@ -1,6 +1,7 @@
 """gpukit: generate, compile, launch and verify PTX kernels, with or without a GPU.
 
-The public surface is the command line, the names below and `gpukit.kernel`. Every other module is internal.
+The public surface is the command line, the names below, `gpukit.kernel`, `gpukit.torch` and `gpukit.transformers`.
+Every other module is internal.
 """
 
 import importlib

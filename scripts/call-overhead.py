@@ -33,6 +33,8 @@ def calls(empty: Callable[..., Any]) -> dict[str, Callable[[], Any]]:
     x, a, b, c = (empty(256, 256) for _ in range(4))
     q, k, v, o = (empty(1, 2, 256, 64) for _ in range(4))
     last, cache, lengths = empty(1, 2, 1, 64), empty(1, 2, 4096, 64), empty(1, dtype="int32")
+    packed, offsets = empty(256, 2, 64), empty(3, dtype="int32")
+    pool, table = empty(256, 2, 16, 64), empty(1, 256, dtype="int32")
     row, image, weights = empty(256), empty(1, 16, 16, 32), empty(3, 3, 32, 32)
     return {
         "`transpose(x)`": lambda: gpukit.transpose(x),
@@ -48,6 +50,8 @@ def calls(empty: Callable[..., Any]) -> dict[str, Callable[[], Any]]:
         "the same, with `out=`": lambda: gpukit.attention(q, k, v, causal=True, out=o),
         "decoding, with `kv_len` on the GPU": lambda: gpukit.attention(last, cache, cache, kv_len=lengths),
         "decoding, with `kv_len` as a list": lambda: gpukit.attention(last, cache, cache, kv_len=[100]),
+        "decoding, from pages": lambda: gpukit.attention(last, pool, pool, kv_len=lengths, page_table=table),
+        "a packed batch": lambda: gpukit.attention(packed, packed, packed, cu_seqlens_q=offsets, cu_seqlens_kv=offsets),
     }
 
 
@@ -57,6 +61,7 @@ def measure() -> None:
     import torch
     from pycuda import gpuarray
 
+    from gpukit.torch import scaled_dot_product_attention as sdpa
     from tests.library.posing import torch_on_the_gpu
 
     data_ptr, pool = torch.Tensor.data_ptr, pycuda.tools.DeviceMemoryPool()
@@ -64,6 +69,14 @@ def measure() -> None:
     columns = (
         calls(lambda *shape, dtype="float16": torch.zeros(shape, dtype=getattr(torch, dtype))),
         calls(lambda *shape, dtype="float16": gpuarray.empty(shape, dtype, pool.allocate)),
+    )
+    q = torch.zeros(1, 2, 256, 64, dtype=torch.float16)
+    learned = torch.nn.Parameter(q.clone())
+    columns[0].update(
+        {
+            "`scaled_dot_product_attention(q, k, v, is_causal=True)`": lambda: sdpa(q, q, q, is_causal=True),
+            "`attention`, where q needs a gradient": lambda: gpukit.attention(learned, q, q, causal=True),
+        }
     )
     for column in columns:
         for call in column.values():
@@ -73,11 +86,17 @@ def measure() -> None:
     torch._C._cuda_getCurrentRawStream = abs
     toggle_idle = ctypes.CDLL(os.environ["STANDIN_LIBRARY"]).standin_toggle_idle
     toggle_idle()
-    timers = {name: [timeit.Timer(column[name], timer=time.thread_time) for column in columns] for name in columns[0]}
-    rounds = [[[timer.timeit(CALLS) / CALLS * 1e6 for timer in row] for row in timers.values()] for _ in range(ROUNDS)]
+    timers = {
+        name: [timeit.Timer(column[name], timer=time.thread_time) for column in columns if name in column]
+        for name in columns[0]
+    }
+    times = {timer: [] for row in timers.values() for timer in row}
+    for _ in range(ROUNDS):
+        for timer, own in times.items():
+            own.append(timer.timeit(CALLS) / CALLS * 1e6)
     print("| call | PyTorch, µs | pycuda, µs |\n|---|---|---|")
-    for name, least, median in zip(timers, np.min(rounds, 0), np.median(rounds, 0), strict=True):
-        print(f"| {name} |", *(f"{usual:.1f} ({best:.1f}) |" for usual, best in zip(median, least, strict=True)))
+    for name, row in timers.items():
+        print(f"| {name} |", *(f"{np.median(times[timer]):.1f} ({min(times[timer]):.1f}) |" for timer in row))
     toggle_idle()
 
 

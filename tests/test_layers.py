@@ -10,7 +10,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "gpukit"
 VOCABULARY = {"dtypes", "targets", "layouts", "sizes", "pieces", "plan", "tensor_maps", "findings", "errors"}
-LIBRARY = {"library", "api", "kernel", "__init__"}
+LIBRARY = {"library", "api", "kernel", "torch", "transformers", "__init__"}
 # Each of these may import those before it, and all the device code.
 HOST = ["files", "sim", "backends", "runtime", "verify", "launchfile", "analysis", "sanitize", "bench"]
 DEVICE = {"ptx", "tiles", "ops"}

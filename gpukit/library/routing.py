@@ -1,6 +1,6 @@
 """Runs a function's call at once, or as a custom op where PyTorch has to see it.
 
-PyTorch's dispatcher costs more than all the rest of a warm call, so a call that nothing records goes round it.
+PyTorch's dispatcher costs as much as all the rest of a warm call, so a call that nothing records goes round it.
 `torch.compile` traces `call_op`, which therefore asks whether it is being traced before it uses any cache.
 """
 

@@ -127,6 +127,7 @@ def _library(folder: Path) -> dict[str, Command]:
     return {
         "llama": Command((sys.executable, "examples/llama_attention.py", "--device", "cuda"), package="torch"),
         "tests": tests_of("torch", optional=False),
+        "transformers": tests_of("transformers", optional=True),
         "cupy": tests_of("cupy", optional=True),
         "jax": tests_of("jax", optional=True),
     }

@@ -66,6 +66,48 @@ def attention(give, take):
         assert (take(lse).shape, take(lse).dtype) == ((2, 2, 1), np.float32)
 
 
+def attention_scores(give, take):
+    """Every option that changes a score, in a window that is not causal, and with a narrower v."""
+    q = numbers(1, 2, 5, 16, dtype="f2")
+    k = numbers(1, 1, 9, 16, dtype="f2")
+    v = numbers(1, 1, 9, 8, dtype="f2")
+    bias = numbers(5, 9)
+    slopes = np.float32([0.5, 0.25])
+    sinks = np.float32([1, -1])
+    distance = abs(np.arange(4, 9)[:, None] - np.arange(9))
+    scores = 2 * np.tanh(q.astype(float) @ k.swapaxes(2, 3) / 4 / 2) + bias - slopes[:, None, None] * distance
+    weights = np.exp(scores) * (distance < 3)
+    wanted = weights @ v / (weights.sum(-1, keepdims=True) + np.exp(sinks)[:, None, None])
+    arrays = {"bias": give(bias), "alibi": give(slopes), "sinks": give(sinks)}
+    o = gpukit.attention(give(q), give(k), give(v), softcap=2, window=3, **arrays)
+    assert_allclose(take(o), wanted, atol=4e-3)
+
+
+def attention_layouts(give, take):
+    """Sequences of 2, 0 and 3 queries, with 5, 1 and 2 keys: packed, and then in pages of 2."""
+    q = numbers(5, 2, 16, dtype="f2")
+    k = numbers(8, 1, 16, dtype="f2")
+    v = k[::-1].copy()
+    wanted = np.empty(q.shape)
+    for queries, keys in ((slice(0, 2), slice(0, 5)), (slice(2, 5), slice(6, 8))):
+        own = [rows.swapaxes(0, 1)[None] for rows in (q[queries], k[keys], v[keys])]
+        wanted[queries] = attention_of(*own, keys.stop - keys.start)[0].swapaxes(0, 1)
+    offsets = give(np.int32([0, 2, 2, 5]))
+    o, lse = gpukit.attention(
+        give(q), give(k), give(v), cu_seqlens_q=offsets, cu_seqlens_kv=give(np.array([0, 5, 6, 8])), return_lse=True
+    )
+    assert_allclose(take(o), wanted, atol=4e-3)
+    assert take(lse).shape == (5, 2)
+
+    pools = np.full((2, 6, 1, 2, 16), np.nan, "f2")
+    pools[:, [4, 4, 0, 0, 2, 5, 1, 1], :, [0, 1, 0, 1, 0, 0, 0, 1]] = np.stack([k, v], 1)
+    table = give(np.int32([[4, 0, 2], [5, -1, -1], [1, 99, 99]]))
+    o = gpukit.attention(
+        give(q), give(pools[0].copy()), give(pools[1].copy()), cu_seqlens_q=offsets, page_table=table, kv_len=[5, 1, 2]
+    )
+    assert_allclose(take(o), wanted, atol=4e-3)
+
+
 def matmul(give, take):
     a = numbers(9, 5)
     b = numbers(9, 6)
@@ -112,7 +154,8 @@ def conv2d(give, take):
     assert_allclose(take(y), np.maximum(np.einsum("npqcrs,rsck->npqk", windows, w) + numbers(4), 0), atol=1e-5)
 
 
-CASES = {case.__name__: case for case in (moves, ger, softmax, attention, matmul, contract, einsum, conv2d)}
+_ATTENTION = (attention, attention_scores, attention_layouts)
+CASES = {case.__name__: case for case in (moves, ger, softmax, *_ATTENTION, matmul, contract, einsum, conv2d)}
 
 
 def _square(give):
@@ -121,6 +164,16 @@ def _square(give):
 
 def _heads(give):
     return [give(numbers(1, 1, 4, 8))] * 3
+
+
+def _packed(give, **arrays):
+    offsets = give(np.int32([0, 1, 4]))
+    arrays = {"cu_seqlens_q": offsets, "cu_seqlens_kv": offsets} | {name: give(own) for name, own in arrays.items()}
+    return gpukit.attention(*[give(numbers(4, 1, 8))] * 3, **arrays)
+
+
+def _paged(give, table, **options):
+    return gpukit.attention(*_heads(give), page_table=give(np.array(table)), **options)
 
 
 def _shifted(give):
@@ -147,5 +200,19 @@ REFUSALS = {
     "kv_len is f64": lambda give: gpukit.attention(*_heads(give), kv_len=[1.5]),
     "kv_len is bool": lambda give: [gpukit.attention(*_heads(give), kv_len=[count]) for count in (1, True)],
     "kv_len has shape": lambda give: gpukit.attention(*_heads(give), kv_len=[[1]]),
+    "softcap must be above 0": lambda give: gpukit.attention(*_heads(give), softcap=0),
+    "bias is bool": lambda give: gpukit.attention(*_heads(give), bias=give(np.ones(4, bool))),
+    "bias has shape": lambda give: gpukit.attention(*_heads(give), bias=give(numbers(4, 5))),
+    "alibi has shape": lambda give: gpukit.attention(*_heads(give), alibi=give(numbers(2))),
+    "sinks has shape": lambda give: gpukit.attention(*_heads(give), sinks=give(numbers(1, 1))),
+    "v has shape": lambda give: gpukit.attention(*_heads(give)[:2], give(numbers(1, 1, 5, 16))),
+    "go together": lambda give: gpukit.attention(*_heads(give), cu_seqlens_kv=give(np.int32([0, 4]))),
+    "bias cannot go with cu_seqlens_q": lambda give: _packed(give, bias=numbers(4, 4)),
+    "cu_seqlens_kv has 2 offsets": lambda give: _packed(give, cu_seqlens_kv=np.int32([0, 4])),
+    "cu_seqlens_q is f32": lambda give: _packed(give, cu_seqlens_q=np.float32([0, 1, 4])),
+    "cu_seqlens_kv cannot go with pages": lambda give: _packed(give, page_table=np.int32([[0], [0]])),
+    "page_table needs kv_len": lambda give: _paged(give, [[0]]),
+    "page_table has shape": lambda give: _paged(give, [[0], [0]], kv_len=1),
+    "kv_len holds 9": lambda give: _paged(give, [[0, 0]], kv_len=9),
     "unknown softmax variant": lambda give: gpukit.softmax(_square(give), variant="best"),
 }

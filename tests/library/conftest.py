@@ -13,3 +13,10 @@ def has_torch():
 @pytest.fixture(scope="session")
 def torch(has_torch):
     return importlib.import_module("torch")
+
+
+@pytest.fixture(scope="session")
+def transformers(torch):
+    require(importlib.util.find_spec("transformers"), "transformers is not installed")
+    importlib.import_module("gpukit.transformers")
+    return importlib.import_module("transformers")

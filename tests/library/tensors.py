@@ -1,10 +1,17 @@
-"""A call of each function on tensors, and a way to see the custom ops that calls become."""
+"""A call of each function on tensors, a way to see the custom ops that calls become, and a check of gradients."""
 
 import contextlib
 
 import gpukit
 
 N = None  # in a shape, the size that changes between calls
+_QKV = [((1, 2, 3, 16), "FLOAT16"), ((1, 1, N, 16), "FLOAT16"), ((1, 1, N, 8), "FLOAT16")]
+
+
+def _packed_attention(q, k, v):
+    offsets = (6 * (q.new_ones(4).cumsum(0).long() - 1)).clamp(max=q.shape[0])
+    return gpukit.attention(q, k, v, cu_seqlens_q=offsets, cu_seqlens_kv=offsets, return_lse=True)
+
 
 # The call, and each argument's shape with its type. A type in capitals can have a gradient in that call.
 _CALLS = {
@@ -18,7 +25,16 @@ _CALLS = {
     ),
     "attention": (
         lambda q, k, v: gpukit.attention(q, k, v, causal=True, window=4, kv_len=[7], return_lse=True),
-        [((1, 2, 3, 16), "float16"), ((1, 1, N, 16), "float16"), ((1, 1, N, 16), "float16")],
+        _QKV,
+    ),
+    "attention with scores changed": (
+        lambda q, k, v, bias, alibi, sinks: gpukit.attention(q, k, v, softcap=3, bias=bias, alibi=alibi, sinks=sinks),
+        [*_QKV, ((3, N), "FLOAT32"), ((2,), "float32"), ((2,), "FLOAT32")],
+    ),
+    "packed attention": (_packed_attention, [((N, 2, 16), "FLOAT16")] * 3),
+    "attention-backward": (
+        lambda q, k, v, o, lse: gpukit.attention_backward(o, q, k, v, o, lse.abs() + 20, deterministic=True),
+        [*[(shape, "float16") for shape, _ in _QKV], ((1, 2, 3, 8), "float16"), ((1, 2, 3), "float32")],
     ),
     "matmul": (
         lambda a, b, c, bias: gpukit.matmul(a, b, c=c, beta=2, trans_b=True, bias=bias, activation="silu"),
@@ -70,3 +86,24 @@ def recorded_ops():
 
     with Recorder():
         yield calls
+
+
+def leaves(torch, *shapes, dtype="float64"):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(getattr(torch, dtype)).requires_grad_() for shape in shapes]
+
+
+def results_and_gradients(torch, function, inputs):
+    results = function(*inputs)
+    results = results if isinstance(results, tuple) else (results,)
+    generator = torch.Generator().manual_seed(1)
+    weights = [torch.randn(each.shape, generator=generator).bfloat16().to(each) for each in results]
+    return [*results, *torch.autograd.grad(results, inputs, weights)]
+
+
+def check_gradients(torch, ours, theirs, inputs, tolerance=1e-12):
+    """`theirs` runs in f64. The tolerance is relative to each result's largest finite element."""
+    exact = results_and_gradients(torch, theirs, [each.detach().double().requires_grad_() for each in inputs])
+    for got, wanted in zip(results_and_gradients(torch, ours, inputs), exact, strict=True):
+        largest = max(wanted.abs().nan_to_num(posinf=0).flatten().tolist(), default=0)
+        torch.testing.assert_close(got.double(), wanted, rtol=0, atol=tolerance * largest)

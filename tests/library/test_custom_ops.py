@@ -26,9 +26,7 @@ def everything(arguments):
 def test_every_op_and_function_is_among_the_calls(torch):
     with recorded_ops() as calls:
         everything({name: arguments_of(name, device="meta") for name in CALLS})
-    assert {op.name() for op, _, _ in calls} == {
-        f"gpukit::{op.replace('-', '_')}" for op in {*OPS, "einsum"} - {"attention-backward"}
-    }
+    assert {op.name() for op, _, _ in calls} == {f"gpukit::{op.replace('-', '_')}" for op in (*OPS, "einsum")}
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -98,14 +96,27 @@ def test_refusals_stay_one_line_through_the_dispatcher(torch):
         gpukit.softmax(torch.ones(2, requires_grad=True), scale="large")
 
 
-def test_a_call_that_nothing_records_goes_round_the_dispatcher(torch):
+def test_a_call_that_no_tracer_follows_goes_round_the_dispatcher(torch):
     weight = torch.nn.Parameter(torch.ones(2, 2))
     with torch.autograd.profiler.profile() as profile:
         gpukit.transpose(weight.detach())
         with torch.no_grad():
             gpukit.permute(weight, (1, 0))
-        gpukit.softmax(weight)
+        gpukit.matmul(weight, weight).relu_().sum().backward()
+        gpukit.softmax(weight.to("meta"))
     assert {event.name for event in profile.function_events if event.name.startswith("gpukit")} == {"gpukit::softmax"}
+
+
+@pytest.mark.parametrize("name", ["softmax", "attention with scores changed", "matmul"])
+def test_gradients_are_the_same_through_the_dispatcher(torch, name):
+    def gradients():
+        arguments = arguments_of(name, with_gradients=True)
+        results = CALLS[name](*arguments)
+        return torch.autograd.grad(results.square().sum(), [each for each in arguments if each.requires_grad])
+
+    with recorded_ops():
+        dispatched = gradients()
+    torch.testing.assert_close(dispatched, gradients(), rtol=0, atol=0)
 
 
 def test_tracers_record_the_call_and_not_its_result(torch):

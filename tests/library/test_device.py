@@ -3,6 +3,7 @@
 import importlib
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -20,6 +21,7 @@ from gpukit.runtime.jobs import Job
 from gpukit.targets import TARGETS
 from tests.library import posing, test_on_gpu
 from tests.library.cases import CASES, REFUSALS, attention_of, numbers
+from tests.library.tensors import check_gradients, leaves
 from tests.standin.driver import L2_BYTES, the_driver
 
 # All that a warm call may ask of the driver. A graph can capture each, or ignores it.
@@ -43,6 +45,19 @@ def check_warm_calls_only_queue(give, take, stream):
     assert stand_in.calls.keys() <= QUEUEING and stand_in.streams_used == {stream} and not stand_in.stack
 
 
+def check_a_warm_training_step_only_queues(torch, stream):
+    """So a graph can capture it. These gradients go through the dispatcher to the driver."""
+    from tests.library.torch_attention import attention
+
+    stand_in = the_driver()
+    inputs = leaves(torch, *[(1, 1, 4, 16)] * 3, dtype="float16")
+    for _ in range(2):
+        stand_in.calls.clear()
+        stand_in.streams_used.clear()
+        check_gradients(torch, partial(gpukit.attention, kv_len=[3]), partial(attention, kv_len=[3]), inputs, 4e-3)
+    assert stand_in.calls.keys() <= QUEUEING and stand_in.streams_used == {stream} and not stand_in.stack
+
+
 def pycuda_after(start):
     importlib.import_module(f"pycuda.{start}")
     return importlib.import_module("pycuda.gpuarray")
@@ -61,6 +76,8 @@ def test_pytorch(has_torch):
     check_kind(give, torch.Tensor.numpy)
     current.stream = posing.new_stream()
     check_warm_calls_only_queue(give, torch.Tensor.numpy, current.stream)
+
+    check_a_warm_training_step_only_queues(torch, current.stream)
 
     bits = torch.arange(256, dtype=torch.uint8).view(8, 32)
     for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
@@ -118,6 +135,28 @@ def test_cupy():
     assert np.array_equal(whole[:, 1::2], whole[::-1, ::2].T)
     with pytest.raises(gpukit.InputError, match="overlaps x"):  # the same layouts, so this call is warm
         gpukit.transpose(cupy.ndarray(whole[::-1, ::2]), out=cupy.ndarray(whole[:, ::2]))
+
+
+@pytest.mark.standin
+def test_offsets_and_page_numbers_on_the_gpu_are_not_read_by_the_host():
+    """The host refuses the same values in its own memory. On the GPU they are clamped, so no access faults."""
+    gpuarray = pycuda_after("autoinit")
+    q = numbers(4, 1, 8, dtype="f2")
+    pool = numbers(2, 1, 2, 8, dtype="f2")
+    offsets = np.int32([0, 2**30, -7])
+    paged = {"page_table": np.int32([[1, 2**30], [-9, 0]]), "kv_len": np.int32([4, 3])}
+    for cause, operands, arrays in (
+        ("cu_seqlens_q runs from 0 to -7", (q, q, q), {"cu_seqlens_q": offsets, "cu_seqlens_kv": offsets}),
+        (r"page_table\[0, 1\] is 1073741824", (pool, pool, pool), paged),
+    ):
+        with pytest.raises(gpukit.InputError, match=cause):
+            gpukit.attention(*operands, **arrays)
+        on_the_gpu = {name: gpuarray.to_gpu(array) for name, array in arrays.items()}
+        operands = [*map(gpuarray.to_gpu, operands)]
+        the_driver().calls.clear()
+        o = gpukit.attention(*operands, **on_the_gpu)
+        assert not [name for name in the_driver().calls if "Memcpy" in name or "Synchronize" in name]
+        assert np.isfinite(o.get()).all()
 
 
 @pytest.mark.standin

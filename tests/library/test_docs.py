@@ -82,6 +82,8 @@ def run_page(page):
 def test_the_examples_on_a_page(page, request):
     if "```cuda" in page.read_text():
         request.getfixturevalue("nvcc")
+    if page.name == "pytorch.md":
+        request.getfixturevalue("torch")
     run_page(page)
 
 

@@ -3,50 +3,97 @@
 import pytest
 
 import gpukit
-from tests.library.tensors import recorded_ops
+from tests.library.tensors import check_gradients, leaves, recorded_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpukit.SimulatorWarning")
 
 
-def leaves(torch, *shapes, dtype="float64"):
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=generator).to(getattr(torch, dtype)).requires_grad_() for shape in shapes]
-
-
-def results_and_gradients(torch, function, inputs):
-    results = function(*inputs)
-    results = results if isinstance(results, tuple) else (results,)
-    generator = torch.Generator().manual_seed(1)
-    weights = [torch.randn(each.shape, generator=generator).bfloat16().to(each.dtype) for each in results]
-    return [*results, *torch.autograd.grad(results, inputs, weights)]
-
-
-def check(torch, ours, theirs, inputs, tolerance=1e-12):
-    """`theirs` runs in f64. The tolerance is relative to each result's largest element."""
-    exact = results_and_gradients(torch, theirs, [each.detach().double().requires_grad_() for each in inputs])
-    for got, wanted in zip(results_and_gradients(torch, ours, inputs), exact, strict=True):
-        torch.testing.assert_close(got.double(), wanted, rtol=0, atol=tolerance * wanted.abs().max().item())
-
-
 def test_transpose_and_permute(torch):
-    check(torch, gpukit.transpose, lambda x: x.mT, leaves(torch, (3, 4)))
-    check(torch, gpukit.transpose, lambda x: x.mT, leaves(torch, (2, 3, 3)))
-    check(torch, lambda x: gpukit.permute(x, (-1, 0, 1)), lambda x: x.permute(2, 0, 1), leaves(torch, (3, 3, 3)))
+    check_gradients(torch, gpukit.transpose, lambda x: x.mT, leaves(torch, (3, 4)))
+    check_gradients(torch, gpukit.transpose, lambda x: x.mT, leaves(torch, (2, 3, 3)))
+    check_gradients(
+        torch, lambda x: gpukit.permute(x, (-1, 0, 1)), lambda x: x.permute(2, 0, 1), leaves(torch, (3, 3, 3))
+    )
 
 
 def test_softmax(torch):
     mask = torch.arange(5) != 1
     visible = mask & torch.ones(3, 5, dtype=torch.bool).tril(2)
-    check(
+    check_gradients(
         torch,
         lambda x: gpukit.softmax(x, scale=-0.5, mask=mask.numpy(), causal=True),
         lambda x: (-0.5 * x).where(visible, -torch.inf).softmax(-1),
         leaves(torch, (2, 3, 5)),
     )
     (x,) = leaves(torch, (3, 5), dtype="bfloat16")
-    check(torch, lambda x: gpukit.softmax(x, out_dtype="f32"), lambda x: x.softmax(-1), [x], 2**-8)
+    check_gradients(torch, lambda x: gpukit.softmax(x, out_dtype="f32"), lambda x: x.softmax(-1), [x], 2**-8)
     gpukit.softmax(x, mask=[False]).sum().backward()
     assert not x.grad.any()
+
+
+# The shapes of q, k and v and of any other input that gets a gradient, and the remaining options.
+QKV = {"q": (2, 2, 5, 16), "k": (2, 1, 7, 16), "v": (2, 1, 7, 8)}
+PACKED = {"q": (5, 2, 16), "k": (7, 1, 16), "v": (7, 1, 16)}
+ATTENTION = {
+    "limits": (QKV, {"causal": True, "window": 3, "kv_len": [7, 4], "mask": [True, False, *[True] * 5], "scale": 0.5}),
+    "scores": ({**QKV, "bias": (2, 1, 7), "sinks": (2,)}, {"softcap": 2, "alibi": [0.5, 0.25], "return_lse": True}),
+    "one sink for all": ({**QKV, "sinks": ()}, {"window": 2}),
+    "packed": (PACKED, {"cu_seqlens_q": [0, 2, 2, 5], "cu_seqlens_kv": [0, 3, 4, 7], "return_lse": True}),
+}
+
+
+@pytest.mark.parametrize("case", ATTENTION)
+def test_attention(torch, case):
+    from tests.library.torch_attention import attention
+
+    shapes, options = ATTENTION[case]
+    tensors = {name: torch.tensor(value) for name, value in options.items() if isinstance(value, list)}
+    check_gradients(
+        torch,
+        lambda *inputs: gpukit.attention(**dict(zip(shapes, inputs, strict=True)), **options),
+        lambda *inputs: attention(**dict(zip(shapes, inputs, strict=True)), **options | tensors),
+        leaves(torch, *shapes.values(), dtype="float16"),
+        4e-3,
+    )
+
+
+def test_attention_where_a_result_is_unused(torch):
+    """Or was never made, as in a graph that was traced for inference."""
+    from tests.library.torch_attention import attention
+
+    inputs = leaves(torch, *QKV.values(), dtype="float16")
+    check_gradients(torch, lambda *qkv: torch.ops.gpukit.attention(*qkv, *[None] * 8)[0], attention, inputs, 4e-3)
+    *inputs, v = inputs
+    check_gradients(
+        torch,
+        lambda q, k: gpukit.attention(q, k, v.detach(), return_lse=True)[1],
+        lambda q, k: attention(q, k, v.detach().double(), return_lse=True)[1],
+        inputs,
+        4e-3,
+    )
+
+
+def test_attentions_gradient_is_one_call_that_does_only_what_is_needed(torch):
+    shapes = (*QKV.values(), (5, 7), (2,))
+    q, k, v, bias, sinks = (torch.empty(shape, device="meta", requires_grad=True) for shape in shapes)
+    o = gpukit.attention(q, k, v, bias=bias.detach(), sinks=sinks, variant="fused")
+    for is_deterministic in (True, False):
+        torch.use_deterministic_algorithms(is_deterministic)
+        with recorded_ops() as calls:
+            o.backward(o, retain_graph=True)
+        [(op, positional, keywords)] = calls
+        assert op.name() == "gpukit::attention_backward" and positional[-1] is None  # dlse
+        assert keywords["deterministic"] is is_deterministic and keywords["return_dsinks"]
+        assert not keywords.keys() & {"return_dbias", "variant"}
+
+
+def test_a_gradient_that_an_op_lacks_is_refused_in_the_backward_pass_too(torch):
+    x = torch.empty(1, 1, 4, 4, device="meta", requires_grad=True)
+    (dx,) = torch.autograd.grad(gpukit.attention(x, x, x).sum(), x, create_graph=True)
+    with pytest.raises(gpukit.InputError, match="attention_backward has none"):
+        dx.sum().backward()
+    with pytest.raises(gpukit.InputError, match="einsum has none"):
+        torch.ops.gpukit.einsum([x], spec="abcd->a")[0].sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -62,7 +109,7 @@ def test_softmax(torch):
     ids=str,
 )
 def test_matmul_of_any_ranks(torch, a, b):
-    check(torch, gpukit.matmul, torch.matmul, leaves(torch, a, b))
+    check_gradients(torch, gpukit.matmul, torch.matmul, leaves(torch, a, b))
 
 
 @pytest.mark.parametrize("activation", [None, "relu", "gelu", "gelu-tanh", "silu"])
@@ -71,7 +118,7 @@ def test_matmul_with_every_option(torch, activation):
     functions = {"gelu-tanh": lambda y: functional.gelu(y, approximate="tanh"), None: lambda y: y}
     activated = functions.get(activation) or getattr(functional, activation)
     options = {"alpha": 0.5, "beta": -2, "trans_a": True, "trans_b": True, "activation": activation}
-    check(
+    check_gradients(
         torch,
         lambda a, b, c, bias: gpukit.matmul(a, b, c=c, bias=bias, **options),
         lambda a, b, c, bias: activated(0.5 * a.mT @ b.mT - 2 * c + bias),
@@ -104,7 +151,7 @@ def test_gradients_of_gradients(torch):
         return lambda a, b: torch.autograd.grad(function(a, b).square().sum(), (a, b), create_graph=True)
 
     ours = second(lambda a, b: gpukit.softmax(gpukit.matmul(a, b)))
-    check(torch, ours, second(lambda a, b: (a @ b).softmax(-1)), leaves(torch, (3, 4), (4, 5)))
+    check_gradients(torch, ours, second(lambda a, b: (a @ b).softmax(-1)), leaves(torch, (3, 4), (4, 5)))
 
 
 @pytest.mark.parametrize(
@@ -115,6 +162,8 @@ def test_gradients_of_gradients(torch):
         (lambda x, y: gpukit.einsum("ij,jk", y, x), "operand 1 needs a gradient, and einsum has none"),
         (lambda x, y: gpukit.conv2d(x[None, None], y[None, None]), "x needs a gradient, and conv2d has none"),
         (lambda x, y: gpukit.matmul(x, y, scale_b=y[0]), "a needs a gradient, and matmul with fp8 or scales has none"),
+        (lambda x, y: gpukit.attention(x, y, y, alibi=x), "alibi needs a gradient, and an ALiBi slope has none"),
+        (lambda x, y: gpukit.attention(x, y, y, page_table=y), "and attention with a page_table has none"),
         (lambda x, y: gpukit.softmax(x, out=y), "x needs a gradient, and a call with out has none"),
         (lambda x, y: gpukit.softmax(y, out=x), "out needs a gradient, and a call with out has none"),
         (lambda x, y: gpukit.matmul(y.numpy(), x), "b needs a gradient, and this call has none"),

@@ -1,4 +1,4 @@
-"""What only a real GPU can show, with PyTorch, CuPy or JAX built for it.
+"""What only a real GPU can show, with PyTorch, CuPy or JAX built for it, and with transformers.
 
 `scripts/gpu-check` runs each library's tests in a process of its own. It picks them by the library's name.
 """
@@ -13,6 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gpukit
 from gpukit.backends.cuda import Cuda
 from tests.library.cases import CASES, attention_of, numbers
+from tests.library.models import check_agreement, check_generation, model_pair, padded_batch
+from tests.library.tensors import results_and_gradients
 
 READING_CASES = ("moves", "attention", "conv2d")  # the others write to a given array, which JAX does not allow
 
@@ -65,6 +67,57 @@ def test_a_warm_call_is_captured_in_a_torch_graph(torch, queries):
     lengths -= 50
     graph.replay()
     assert torch.equal(o, gpukit.attention(q, k, v, causal=True, kv_len=lengths))
+
+
+def layer(x, weight, bias, sinks):
+    """It has each op that has a gradient."""
+    q, k, v = gpukit.permute(gpukit.matmul(x, weight).unflatten(-1, (3, 2, 64)), (2, 0, 3, 1, 4))
+    return gpukit.softmax(gpukit.transpose(gpukit.attention(q, k, v, bias=bias, sinks=sinks, causal=True)))
+
+
+def check_layer(torch, replayed, device="cuda"):
+    """`replayed(inputs)` gives a function like `layer`. Each call has new values, which a stale replay would miss."""
+    shapes = (2, 96, 32), (32, 384), (96, 96), (2,)
+    batches = [[torch.randn(shape, device=device).div(2).half().requires_grad_() for shape in shapes] for _ in range(5)]
+    function = replayed(tuple(batches.pop()))
+    for inputs in batches:
+        got, wanted = (results_and_gradients(torch, each, inputs) for each in (function, layer))
+        for one, other in zip(got, wanted, strict=True):  # sums by atomics may differ in their last bits
+            torch.testing.assert_close(one, other, rtol=0, atol=4e-3 * other.abs().max().item())
+
+
+def test_both_passes_are_captured_in_torch_graphs(torch):
+    check_layer(torch, lambda inputs: torch.cuda.make_graphed_callables(layer, inputs))
+
+
+def test_torch_compile_captures_both_passes_in_its_own_graphs(torch):
+    from torch._dynamo.utils import counters
+
+    check_layer(torch, lambda _: torch.compile(layer, fullgraph=True, mode="reduce-overhead"))
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+def test_a_torch_graph_follows_its_page_table(torch):
+    q = torch.randn(2, 4, 1, 128, dtype=torch.float16, device="cuda")
+    k, v = torch.randn(2, 128, 2, 16, 128, dtype=torch.float16, device="cuda")
+    pages = {"page_table": torch.randperm(128).view(2, 64).cuda(), "kv_len": torch.tensor([70, 1000], device="cuda")}
+    graph = torch.cuda.CUDAGraph()
+    gpukit.attention(q, k, v, **pages)
+    with torch.cuda.graph(graph):
+        o = gpukit.attention(q, k, v, **pages)
+    for tensor in pages.values():
+        tensor.copy_(tensor.flip(0))
+    graph.replay()
+    assert torch.equal(o, gpukit.attention(q, k, v, **pages))
+
+
+@pytest.mark.parametrize("family", ["gemma2", "t5"])
+def test_a_transformers_model_on_the_gpu(torch, transformers, family):
+    ours, eager = (model.cuda() for model in model_pair(torch, transformers, family))
+    inputs = {name: tensor.cuda() for name, tensor in padded_batch(torch, family != "t5").items()}
+    check_generation(torch, ours, eager, inputs)
+    with torch.autocast("cuda", torch.float16):
+        check_agreement(torch, ours, eager, inputs, tolerance=5e-2)
 
 
 @pytest.mark.parametrize("case", CASES)

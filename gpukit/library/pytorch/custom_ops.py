@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpukit.library.adapters import TorchAdapter
 from gpukit.library.calls import call, op_request
 from gpukit.library.einsum import EINSUM, OPERAND_NAMES
 from gpukit.library.pytorch.fakes import FAKES
@@ -21,6 +22,7 @@ _TEXT = "str"
 _SCHEMA_TYPES = {REAL: "float", FLAG: "bool", SIZE: "SymInt"}
 _HOST_COUNTS = "host_counts"
 _IN_PLACE = {"ger": "a"}
+_ADAPTER = TorchAdapter()
 
 
 class CustomOp:
@@ -56,7 +58,11 @@ class CustomOp:
         return f"({parameters}) -> {'()' if self.written else 'Tensor[]'}"
 
     def __call__(self, arguments: Mapping[str, Any]) -> list[Tensor]:
-        """Calls the op through PyTorch's dispatcher. An argument that is None is left out."""
+        """Calls the op, through PyTorch's dispatcher if anything records it. An argument that is None is left out."""
+        if not torch.compiler.is_dynamo_compiling():
+            inputs = {name: given for name in self.inputs if (given := arguments.get(name)) is not None}
+            if self.required and not _ADAPTER.is_recorded(inputs[self.required[0]], inputs):
+                return self._run_unpacked(inputs, {name: arguments[name] for name in self._types if name in arguments})
         tensors = {name: arguments.get(name) for name in self.inputs}
         keywords = {}
         for name, kind in self._types.items():
@@ -88,16 +94,23 @@ class CustomOp:
         return {**options, **{name: self.options[name].parse(name, text) for name, text in texts.items()}}
 
     def _run(self, *positional: Any, **keywords: Any) -> list[Tensor] | None:
-        inputs, options = self.unpack(positional, keywords)
-        backend = options.pop("backend", "auto")
+        results = self._run_unpacked(*self.unpack(positional, keywords))
+        return None if self.written else results
+
+    def _run_unpacked(self, inputs: dict[str, Any], options: dict[str, Any]) -> list[Tensor]:
+        backend = options.pop("backend", None) or "auto"
         variant = options.pop("variant", None)
         arch = options.pop("arch", None)
-        results = call(op_request(self.op, options, variant, arch), inputs, backend)
-        return None if self.written else results
+        return call(op_request(self.op, options, variant, arch), inputs, backend)
 
     def _fake(self, *positional: Any, **keywords: Any) -> list[Tensor] | None:
         inputs, options = self.unpack(positional, keywords)
         return FAKES[self.op](**inputs, **self.parsed(options))
+
+
+def is_traced(first: Any) -> bool:
+    """Whether something other than autograd follows a call that has this first input."""
+    return bool(torch.compiler.is_dynamo_compiling() or _ADAPTER.is_recorded(first, {}))
 
 
 @torch.compiler.assume_constant_result

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from gpukit.errors import InputError
 from gpukit.library.adapters import GENERIC, TorchAdapter
-from gpukit.library.pytorch.custom_ops import CUSTOM_OPS, CustomOp
+from gpukit.library.pytorch.autograd import call_with_gradients, refusal
+from gpukit.library.pytorch.custom_ops import CUSTOM_OPS, CustomOp, is_traced
 from gpukit.library.pytorch.gradients import lacking_gradient
 from gpukit.library.work import OUT, frozen, thawed
 from gpukit.ops.options import DTYPE
@@ -21,14 +22,23 @@ def dispatch(op: str, given: dict[str, Any], options: dict[str, Any]) -> list[Te
         if name not in given:
             raise InputError(f"{name} must be an array, not None")
     inputs = {name: _as_input(custom_op, name, array) for name, array in given.items() if name != OUT}
-    if torch.is_grad_enabled():
-        _check_gradients(op, given)
+    needing = [name for name, array in given.items() if isinstance(array, Tensor) and array.requires_grad]
+    needing = needing if torch.is_grad_enabled() else []
+    for name in needing:
+        _check_gradient(op, name, given)
     if not torch.compiler.is_dynamo_compiling():  # there an option may be a symbol, and is checked when the op runs
         options = {name: _checked(custom_op, name, value) for name, value in options.items()}
-    results = custom_op({**options, **inputs})
+    arguments = options | inputs
+    hides_lse = bool(needing) and op == "attention" and not options["return_lse"]
+    if hides_lse:  # the gradients need it, and autograd can keep only what a call returns
+        arguments["return_lse"] = True
+    if needing and not is_traced(inputs[custom_op.required[0]]):
+        results = call_with_gradients(custom_op, arguments, needing)
+    else:
+        results = custom_op(arguments)
     if OUT in given:
         return [_copied_to(given[OUT], results[0]), *results[1:]]
-    return results
+    return results[:1] if hides_lse else results
 
 
 def _as_input(op: CustomOp, name: str, array: Any) -> Any:
@@ -36,7 +46,7 @@ def _as_input(op: CustomOp, name: str, array: Any) -> Any:
     if isinstance(array, Tensor):
         return array
     if name == op.counts_name:
-        counts = array if isinstance(array, list) else [array]
+        counts = [*array] if isinstance(array, list) else [array]  # the caller may change theirs before the gradients
         if all(type(count) in (int, torch.SymInt) for count in counts):
             return counts
     if torch.compiler.is_dynamo_compiling():
@@ -44,16 +54,13 @@ def _as_input(op: CustomOp, name: str, array: Any) -> Any:
     return TorchAdapter().from_host(GENERIC.on_host(name, array).copy())
 
 
-def _check_gradients(op: str, given: dict[str, Any]) -> None:
-    """Refuses the call if a tensor needs a gradient that it would not get."""
-    needing = [name for name, array in given.items() if isinstance(array, Tensor) and array.requires_grad]
-    if not needing:
-        return
-    lacking = "a call with out" if OUT in given else lacking_gradient(op, given)
+def _check_gradient(op: str, name: str, given: dict[str, Any]) -> None:
+    """Refuses the call if this tensor would not get the gradient that it needs."""
+    lacking = "a call with out" if OUT in given else lacking_gradient(op, name, given)
     if torch._C._are_functorch_transforms_active():
         lacking = "a call under torch.func"
     if lacking:
-        raise InputError(f"{needing[0]} needs a gradient, and {lacking} has none; detach it or use no_grad()")
+        raise refusal(name, lacking)
 
 
 def _checked(op: CustomOp, name: str, value: Any) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from gpukit.dtypes import DType
+from gpukit.errors import InputError
 from gpukit.library.einsum import EINSUM, OPERAND_NAMES
 from gpukit.ops.contract.frontend.contraction import bind
 from gpukit.ops.contract.frontend.parser import Spec, parse_einsum, parse_spec
@@ -54,6 +55,17 @@ def _softmax(x: Tensor, out_dtype: DType | None = None, **_: Any) -> list[Tensor
 def _attention(q: Tensor, v: Tensor, return_lse: bool = False, **_: Any) -> list[Tensor]:
     o = _empty(q, (*q.shape[:-1], *v.shape[-1:]))
     return [o, _empty(q, q.shape[:-1], _own_type(q).accumulator)] if return_lse else [o]
+
+
+def _attention_backward(q: Tensor, k: Tensor, v: Tensor, **given: Any) -> list[Tensor]:
+    gradients = [_empty(each, each.shape) for each in (q, k, v)]
+    for name in ("bias", "sinks"):
+        if not given.get(f"return_d{name}"):
+            continue
+        if name not in given:
+            raise InputError(f"return_d{name} needs {name}")
+        gradients.append(_empty(given[name], given[name].shape if name == "bias" else q.shape[1:2]))
+    return gradients
 
 
 def _matmul(a: Tensor, b: Tensor, trans_a: bool = False, trans_b: bool = False, **given: Any) -> list[Tensor]:
@@ -115,6 +127,7 @@ FAKES: dict[str, Callable[..., list[Tensor] | None]] = {
     "ger": _ger,
     "softmax": _softmax,
     "attention": _attention,
+    "attention-backward": _attention_backward,
     "matmul": _matmul,
     "contract": _contract,
     EINSUM: _einsum,

@@ -1,6 +1,7 @@
-"""The gradients of the ops that have them. Importing this registers them with autograd.
+"""The gradients of the ops that have them.
 
-Each formula takes what its call saved and the gradients of the call's results. It returns the inputs' by name.
+Each formula takes what its call saved and the gradients of the call's results, which are None where they are unused.
+It returns the inputs' by name.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpukit.library.pytorch.custom_ops import CUSTOM_OPS, CustomOp
+from gpukit.library.pytorch.custom_ops import CUSTOM_OPS
 from gpukit.ops.contract.frontend.contraction import ADDENDS
 
 Arguments = Mapping[str, Any]  # a call's tensors, options and settings, by name
@@ -56,6 +57,28 @@ def _softmax(saved: Arguments, needed: Collection[str], dy: Tensor) -> Gradients
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x * factor
+
+
+def _attention_saved(arguments: Arguments, o: Tensor, lse: Tensor | None = None) -> dict[str, Any]:
+    inputs = {name: arguments[name] for name in CUSTOM_OPS["attention"].inputs if name in arguments}
+    return inputs | {"o": o, "lse": lse}
+
+
+def _attention(saved: Arguments, needed: Collection[str], do: Tensor | None, dlse: Tensor | None = None) -> Gradients:
+    lse = saved["lse"]
+    if lse is None:  # the call came from a graph that was traced while nothing needed a gradient
+        _, lse = CUSTOM_OPS["attention"]({**saved, "return_lse": True})
+    extras = [name for name in ("bias", "sinks") if name in needed]
+    arguments = {
+        **saved,
+        **{f"return_d{name}": True for name in extras},
+        "do": torch.zeros_like(saved["o"]) if do is None else do,
+        "lse": lse,
+        "dlse": dlse,
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "variant": None,  # the forward pass's is not one of the backward's
+    }
+    return dict(zip(("q", "k", "v", *extras), CUSTOM_OPS["attention-backward"](arguments), strict=True))
 
 
 def _matmul_saved(arguments: Arguments, y: Tensor) -> dict[str, Any]:
@@ -135,35 +158,17 @@ FORMULAS = {
     "batched-transpose": Formula(_transpose, _nothing_saved),
     "permute": Formula(_permute, _nothing_saved),
     "softmax": Formula(_softmax, _softmax_saved),
+    "attention": Formula(_attention, _attention_saved),
     "matmul": Formula(_matmul, _matmul_saved),
 }
 
 
-def lacking_gradient(op: str, inputs: Mapping[str, Any]) -> str | None:
-    """What has no gradient in this call, as words for a message. None if it has them all."""
+def lacking_gradient(op: str, name: str, inputs: Mapping[str, Any]) -> str | None:
+    """What has no gradient for this input of this call, as words for a message. None if it gets one."""
     if op not in FORMULAS:
         return op.replace("-", "_")
     if op == "matmul" and ("scale_a" in inputs or "scale_b" in inputs or inputs["a"].dtype in _FP8):
         return "matmul with fp8 or scales"
-    return None
-
-
-def _save(op: CustomOp, ctx: Any, inputs: Sequence[Any], keyword_only_inputs: Arguments, output: list[Tensor]) -> None:
-    given, options = op.unpack(inputs, keyword_only_inputs)
-    options = op.parsed(options)
-    saved = options | FORMULAS[op.op].saved(given | options, *output)
-    tensors = {name: value for name, value in saved.items() if isinstance(value, Tensor)}
-    ctx.save_for_backward(*tensors.values())
-    ctx.tensor_names = tuple(tensors)
-    ctx.others = {name: value for name, value in saved.items() if name not in tensors}
-
-
-def _backward(op: CustomOp, ctx: Any, result_gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
-    saved = ctx.others | dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
-    needed = {name for name, is_needed in zip(op.inputs, ctx.needs_input_grad, strict=True) if is_needed}
-    gradients = FORMULAS[op.op].gradients(saved, needed, *result_gradients)
-    return tuple(gradients[name] if name in needed else None for name in op.inputs)
-
-
-for _op in map(CUSTOM_OPS.__getitem__, FORMULAS):
-    torch.library.register_autograd(_op.qualified_name, partial(_backward, _op), setup_context=partial(_save, _op))
+    if "page_table" in inputs:
+        return "attention with a page_table"
+    return "an ALiBi slope" if name == "alibi" else None

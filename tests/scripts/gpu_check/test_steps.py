@@ -93,5 +93,5 @@ def test_a_dozen_kernels_are_profiled():
 def test_each_test_for_a_gpu_belongs_to_one_librarys_command():
     packages = [command.package for name, command in step_named("library").commands.items() if name != "llama"]
     names = [name for name in vars(test_on_gpu) if name.startswith("test_")]
-    assert sorted(packages) == ["cupy", "jax", "torch"]
+    assert sorted(packages) == ["cupy", "jax", "torch", "transformers"]
     assert {sum(package in name for package in packages) for name in names} == {1}
