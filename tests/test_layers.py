@@ -27,8 +27,8 @@ ALLOWED = {
     "cli": DEVICE | {*HOST},
     "__main__": {"cli"},
 }
-# `gpukit.kernel` gives users a smaller, stable face of the internal class of the same name.
-PUBLIC_FACES = {"Kernel", "Finding"}
+# `gpukit.kernel` gives users smaller, stable faces of the internal classes of these names.
+PUBLIC_FACES = {"Kernel", "Finding", "Estimate"}
 
 
 def module_name(path):
@@ -95,6 +95,8 @@ def test_no_two_classes_share_a_name():
     homes = defaultdict(list)
     for module, tree in TREES.items():
         for node in ast.walk(tree):
-            if isinstance(node, ast.ClassDef) and not (module == "gpukit.kernel" and node.name in PUBLIC_FACES):
+            if isinstance(node, ast.ClassDef) and not (
+                module.startswith("gpukit.kernel.") and node.name in PUBLIC_FACES
+            ):
                 homes[node.name.lstrip("_")].append(module)
     assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}

@@ -1,7 +1,7 @@
 """What a library call asks for, and the plan that it gets. Host arrays and device arrays share both."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -16,7 +16,7 @@ from gpukit.layouts import Layout, Layouts
 from gpukit.ops import OPS
 from gpukit.ops.options import Extents
 from gpukit.ops.problem import AnyProblem, Arrays
-from gpukit.plan import Buffer, Plan
+from gpukit.plan import Buffer, Dim3, Plan
 from gpukit.ptx.builder import Built
 from gpukit.runtime.jobs import Job
 from gpukit.runtime.operands import check_output, given_buffers
@@ -24,6 +24,7 @@ from gpukit.runtime.tuning_store import planned
 from gpukit.targets import Target
 
 OUT = "out"  # the functions' name for an op's main output
+Grid = int | Sequence[int]  # of a user's kernel: its blocks along x, and perhaps along y and z
 
 
 @dataclass(frozen=True)
@@ -106,16 +107,18 @@ class KernelRequest(NamedTuple):
     """One launch of a user's own kernel."""
 
     built: Built
-    blocks: int
+    grid: Dim3
     pointers: tuple[tuple[str, PointerParameter], ...]  # by name
     numbers: tuple[tuple[str, float, float], ...]  # name, value and sign, since -0.0 equals 0.0 in a key
 
     @classmethod
     def of(
-        cls, built: Built, blocks: int, pointers: Mapping[str, PointerParameter], numbers: Mapping[str, Any]
+        cls, built: Built, blocks: Grid, pointers: Mapping[str, PointerParameter], numbers: Mapping[str, Any]
     ) -> "KernelRequest":
-        if not isinstance(blocks, int | np.integer):
-            raise InputError(f"a grid is one whole number of blocks, not {blocks!r}")
+        extents = blocks if isinstance(blocks, tuple | list) else (blocks,)
+        if not 1 <= len(extents) <= 3 or not all(isinstance(extent, int | np.integer) for extent in extents):
+            raise InputError(f"a grid is one whole number of blocks, or a tuple of up to three, not {blocks!r}")
+        x, y, z = (*map(int, extents), 1, 1)[:3]
         known = [parameter.name for parameter in built.entry.parameters]
         for name, value in numbers.items():
             if name not in known:
@@ -123,7 +126,7 @@ class KernelRequest(NamedTuple):
             if not isinstance(value, int | float | np.integer | np.floating):
                 raise InputError(f"{name} must be a number, not {type(value).__name__}")
         signed = tuple((name, value, math.copysign(1, value)) for name, value in numbers.items())
-        return cls(built, int(blocks), tuple(pointers.items()), signed)
+        return cls(built, (x, y, z), tuple(pointers.items()), signed)
 
     @property
     def host_counts(self) -> None:
@@ -150,7 +153,7 @@ class KernelRequest(NamedTuple):
             return buffers
 
         check(arrays)
-        plan = Plan((self.built.launch(self.blocks, numbers),))
+        plan = Plan((self.built.launch(self.grid, numbers),))
         return PlannedCall(plan, check, names={name: name for name in arrays}, new_outputs={}, results=())
 
 

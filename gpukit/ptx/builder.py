@@ -11,6 +11,7 @@ Python runs at build time, so its loops unroll and its branches choose what is e
 `loop` are the ones that the GPU runs.
 """
 
+import itertools
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +21,7 @@ from functools import cached_property
 
 from gpukit.dtypes import BOOL, I32, I64, U8, U64, DType
 from gpukit.errors import BuildError, UnsupportedError
-from gpukit.plan import AddressOf, Argument, Entry, Launch, Parameter
+from gpukit.plan import AddressOf, Argument, Dim3, Entry, Launch, Parameter
 from gpukit.ptx import ir
 from gpukit.ptx.code import Code, Scope
 from gpukit.ptx.pointers import Pointer
@@ -43,14 +44,15 @@ class Built:
     threads: int
     shared_bytes: int  # dynamic
 
-    def launch(self, blocks: int, arguments: Mapping[str, Argument]) -> Launch:
+    def launch(self, blocks: int | Dim3, arguments: Mapping[str, Argument]) -> Launch:
         """Arguments go by name. A pointer that is not given takes the buffer of its own name."""
         pointers = {parameter.name: AddressOf(parameter.name) for parameter in self.entry.parameters if parameter.align}
         given = {**pointers, **arguments}
         if missing := [parameter.name for parameter in self.entry.parameters if parameter.name not in given]:
             raise BuildError(f"kernel {self.entry.name} has no argument for {', '.join(missing)}")
         values = tuple(given[parameter.name] for parameter in self.entry.parameters)
-        return Launch(self.entry, (blocks, 1, 1), (self.threads, 1, 1), values, self.shared_bytes)
+        grid = blocks if isinstance(blocks, tuple) else (blocks, 1, 1)
+        return Launch(self.entry, grid, (self.threads, 1, 1), values, self.shared_bytes)
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def _declaration(parameter: Parameter) -> ir.Variable:
 
 
 class Kernel:
-    """Builds one kernel. Blocks and grids are one-dimensional: x alone reaches 2^31 - 1 blocks."""
+    """Builds one kernel. Blocks are one-dimensional. So are gpukit's own grids: x alone reaches 2^31 - 1 blocks."""
 
     def __init__(
         self,
@@ -92,7 +94,7 @@ class Kernel:
         if cluster > 1:
             target.require(Feature.CLUSTER)
         self._doc = doc
-        self._grid = grid
+        self._grid = f"({grid or 'blocks'}, 1, 1)"
         most_blocks = min(target.sm_blocks, target.sm_threads // round_up(threads, WARP))
         self._blocks_per_sm = max(1, min(SM_REGISTERS // registers // threads, most_blocks)) if registers else 0
         self._names = {_DYNAMIC_SHARED}
@@ -116,6 +118,15 @@ class Kernel:
     @cached_property
     def blocks(self) -> Value:
         return self._at_entry("mov.u32", I32, "%nctaid.x")
+
+    @cached_property
+    def block_idx(self) -> tuple[Value, ...]:
+        self._grid = "(x, y, z)"
+        return self.block, *(self._at_entry("mov.u32", I32, f"%ctaid.{axis}") for axis in "yz")
+
+    @cached_property
+    def grid_dim(self) -> tuple[Value, ...]:
+        return self.blocks, *(self._at_entry("mov.u32", I32, f"%nctaid.{axis}") for axis in "yz")
 
     @property
     def cluster_rank(self) -> Value:
@@ -176,6 +187,11 @@ class Kernel:
         base = self._at_entry(None, I32)  # `finish` knows whether it is static or dynamic
         self._shared.append(_SharedArray(name, round_up(count * dtype.size, _SHARED_ALIGN), align, base.register))
         return Pointer("shared", dtype, base)
+
+    def scratch(self, stem: str, dtype: DType, count: int) -> Pointer:
+        """Shared memory for a helper that may be called many times. Each call gets its own."""
+        names = (f"{stem}_{number}" for number in itertools.count())
+        return self.shared(next(name for name in names if name not in self._names), dtype, count)
 
     def constant(self, number: float, dtype: DType) -> Value:
         return constant(self.code, number, dtype)
@@ -311,7 +327,7 @@ class Kernel:
     def _header(self, dynamic_bytes: int) -> tuple[str, ...]:
         aligned = ", ".join(f"{p.name} to {p.align}" for p in self._parameters if p.align)
         facts = {
-            "Grid": f"({self._grid or 'blocks'}, 1, 1)",
+            "Grid": self._grid,
             "Block": f"({self.threads}, 1, 1)",
             **({"Cluster": f"({self.cluster}, 1, 1), which the kernel itself declares"} if self.cluster > 1 else {}),
             "Shared": f"{dynamic_bytes} dynamic bytes",

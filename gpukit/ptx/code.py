@@ -34,7 +34,7 @@ _REQUIREMENTS = (
 _PTX_FOLDER = os.path.dirname(__file__)
 _PACKAGE = os.path.dirname(_PTX_FOLDER)
 _TILES_FOLDER = os.path.join(_PACKAGE, "tiles")
-_BUILDER = (_PTX_FOLDER, os.path.join(_PACKAGE, "kernel.py"))
+_PUBLIC_FOLDER = os.path.join(_PACKAGE, "kernel")
 
 
 @cache
@@ -55,7 +55,9 @@ def _origin() -> str:
         path = frame.f_code.co_filename
         if path.startswith(_TILES_FOLDER):
             inner = inner or f" in {_short_path(path)}:{frame.f_lineno}"
-        elif not path.startswith(_BUILDER) and not path.endswith("contextlib.py"):
+        elif path.startswith(_PUBLIC_FOLDER):
+            inner = ""  # users see only their own lines
+        elif not path.startswith(_PTX_FOLDER) and not path.endswith("contextlib.py"):
             return f"{_short_path(path)}:{frame.f_lineno}{inner}"
         frame = frame.f_back
     return inner

@@ -23,6 +23,13 @@ class _Qualifiers(NamedTuple):
 
 # "streaming" marks lines to be evicted first. "prefetch" has L2 fetch 256 bytes on a miss.
 CACHE_HINTS = {"none": _Qualifiers(), "streaming": _Qualifiers(".cs"), "prefetch": _Qualifiers(prefetch=".L2::256B")}
+# The letter of each atomic operation's PTX type, by the kind of element.
+_ATOMIC_TYPES = {
+    "add": {"signed": "u", "unsigned": "u", "float": "f"},
+    **{operation: {"signed": "s", "unsigned": "u"} for operation in ("min", "max")},
+    **{operation: {"signed": "b", "unsigned": "b"} for operation in ("and", "or", "xor")},
+    **{operation: {"signed": "b", "unsigned": "b", "float": "b"} for operation in ("exch", "cas")},
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +102,7 @@ class Pointer:
         return Vector(self.dtype, count, words)
 
     def store(self, value: Value | Vector | float, where: Condition = None) -> None:
-        self._check_writable()
+        self.check_writable()
         if not isinstance(value, Vector):
             suffix = f"b{self.dtype.bits}"
             source = operand(value, self._scalar)
@@ -107,24 +114,30 @@ class Pointer:
         operator = CACHE_HINTS[self.cache_hint].operator
         self.base.code.emit(f"st.{self.space}{operator}.{suffix}", self.address, source, guard=guard(where))
 
-    def fetch_add(self, value: Value | float) -> Value:
-        """Adds atomically, and returns what was there."""
+    def atomic(self, operation: str, *values: Value | float) -> Value:
+        """One of PTX's atomic operations, such as "add" or "cas". Returns what was there."""
         code = self.base.code
-        opcode = f"atom.{self._addition}"
+        opcode = f"atom.{self._atomic_suffix(operation)}"
         before = Value(code, code.register(self.dtype), self.dtype)
-        code.emit(opcode, before.register, self.address, operand(value, self.dtype))
+        code.emit(opcode, before.register, self.address, *(operand(value, self.dtype) for value in values))
         return before
+
+    def fetch_add(self, value: Value | float) -> Value:
+        return self.atomic("add", value)
 
     def atomic_add(self, value: Value | float, where: Condition = None) -> None:
         """As `fetch_add`, but nothing comes back, so the thread does not wait."""
-        self.base.code.emit(f"red.{self._addition}", self.address, operand(value, self.dtype), guard=guard(where))
+        opcode = f"red.{self._atomic_suffix('add')}"
+        self.base.code.emit(opcode, self.address, operand(value, self.dtype), guard=guard(where))
 
-    @property
-    def _addition(self) -> str:
-        self._check_writable()
+    def _atomic_suffix(self, operation: str) -> str:
+        self.check_writable()
         if self.dtype.size < WORD_BYTES:
-            raise BuildError(f"an atomic addition takes 32 or 64 bits, not {self.dtype}")
-        return f"{self.space}.add.{'f' if self._scalar.is_float else 'u'}{self.dtype.bits}"
+            raise BuildError(f"an atomic operation takes 32 or 64 bits, not {self.dtype}")
+        kind = _ATOMIC_TYPES[operation].get(self._scalar.kind)
+        if kind is None:
+            raise BuildError(f"an atomic '{operation}' takes integers, not {self.dtype}")
+        return f"{self.space}.{operation}.{kind}{self.dtype.bits}"
 
     def prefetch(self, where: Condition = None) -> None:
         """Starts bringing the line that holds this element into L2."""
@@ -161,7 +174,7 @@ class Pointer:
         operator, prefetch = CACHE_HINTS[self.cache_hint]
         return f"ld.{self.space}{operator}{'' if self.writable else '.nc'}{prefetch}"
 
-    def _check_writable(self) -> None:
+    def check_writable(self) -> None:
         if not self.writable:
             raise BuildError("this pointer is an input: declare it with k.output to store through it")
 

@@ -370,3 +370,12 @@ def tanh_approx(value: Value) -> Value:
 def reciprocal(value: Value) -> Value:
     """Within an ulp."""
     return instruction("rcp.rn.f64", F64, value) if value.dtype is F64 else _approximate("rcp", value)
+
+
+def sqrt(value: Value) -> Value:
+    return instruction(f"sqrt.rn.{ptx_type(value.dtype)}", value.dtype, value)
+
+
+def rsqrt(value: Value) -> Value:
+    """Within 2 ulps."""
+    return reciprocal(sqrt(value)) if value.dtype is F64 else instruction("rsqrt.approx.f32", F32, value)

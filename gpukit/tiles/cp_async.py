@@ -117,7 +117,12 @@ def rows_between(first: Value | None, end: Value) -> Exists:
 
 def load_tile(tile: SmemTile, matrix: GmemRows, valid_rows: Value, skipped_rows: Value | None = None) -> DeferredStore:
     """The block starts copying the top of the matrix into the tile. Rows that are skipped or not valid become zero."""
-    return _load(tile.k.thread, tile.k.threads, tile, matrix, rows_between(skipped_rows, valid_rows))
+    return load_block_tile(tile, matrix, rows_between(skipped_rows, valid_rows))
+
+
+def load_block_tile(tile: SmemTile, matrix: GmemRows, exists: Exists) -> DeferredStore:
+    """The same, where any vector may be left out."""
+    return _load(tile.k.thread, tile.k.threads, tile, matrix, exists)
 
 
 def load_warp_tile(tile: SmemTile, matrix: Rows, exists: Exists) -> DeferredStore:

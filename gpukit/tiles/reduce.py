@@ -1,4 +1,4 @@
-"""Reductions within a thread and across the lanes of a warp, and the team of threads that shares a row."""
+"""Reductions within a thread, a warp and a block, and the team of threads that shares a row."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -36,6 +36,21 @@ def merge_lanes(merge: Callable[[Values, Values], Values], values: Values, lanes
 def reduce_lanes(combine: Combine, value: Value, lanes: int) -> Value:
     """The same for one value."""
     (result,) = merge_lanes(lambda own, other: (combine(own[0], other[0]),), (value,), lanes)
+    return result
+
+
+def reduce_block(k: Kernel, combine: Combine, value: Value) -> Value:
+    """Over a block of whole warps. Every thread combines the warps' results in one order, so all get the same bits."""
+    of_warp = reduce_lanes(combine, value, WARP)
+    warps = k.threads // WARP
+    if warps == 1:
+        return of_warp
+    partials = k.scratch("block_reduce", value.dtype, warps)
+    (partials + k.warp).store(of_warp, where=k.lane == 0)
+    k.barrier()
+    result = fold(combine, [partials[warp] for warp in range(warps)])
+    if len(k.code.scopes) > 1:  # in a loop, the next round would overwrite what a slow warp has yet to read
+        k.barrier()
     return result
 
 

@@ -5,10 +5,13 @@ and is not a synopsis. A comment on the line before a fenced block changes this:
 
     <!-- file: NAME -->        save the block under this name, for later commands
     <!-- not run: WHY -->      only compile it, or check its commands' flags
+    <!-- output -->            it is what the `python` block before it prints. A figure after "about" may be 5% off
 
 In a `console` block, a command's first line of output must be the one shown.
 """
 
+import contextlib
+import io
 import itertools
 import re
 import runpy
@@ -23,12 +26,13 @@ from tests.cli.calling import call
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(
-    r"^(?:<!-- (?P<mark>file|not run): (?P<detail>[^\n]+) -->\n)?```(?P<language>\w*)\n(?P<fenced>.*?)^```"
+    r"^(?:<!-- (?P<mark>file|not run|output)(?:: (?P<detail>[^\n]+))? -->\n)?```(?P<language>\w*)\n(?P<fenced>.*?)^```"
     r"|(?<=\n\n)(?P<indented>(?:    [^\n]*\n)+)",
     re.MULTILINE | re.DOTALL,
 )
 COMMAND = re.compile(r"(?:^ *|^\$ |&& )gpukit (.*)(?=\n(.*))", re.MULTILINE)
 SYNOPSIS = re.compile(r"\b(OP|LAUNCH|CONFIG)\b")
+ESTIMATE = re.compile(r"(?<=about )(\d+)")  # it moves a little with the version of ptxas
 INPUTS = {"x": (8, 8), "a": (8, 8), **dict.fromkeys("qkv", (1, 1, 8, 8))}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -57,17 +61,27 @@ def run_command(line, shown, is_run):
         assert answer.status == 0, answer
 
 
+def check_output(printed, shown):
+    got, wanted = ESTIMATE.split(printed), ESTIMATE.split(shown)
+    assert got[::2] == wanted[::2]
+    assert [*map(int, got[1::2])] == pytest.approx([*map(int, wanted[1::2])], rel=0.05)
+
+
 def run_page(page):
     text = page.read_text()
     names = {"__name__": page.stem}
+    printed = io.StringIO()
     for block in BLOCK.finditer(text):
         code = block["fenced"] or block["indented"]
         is_run = block["mark"] != "not run"
         if block["mark"] == "file":
             Path(block["detail"]).write_text(code)
+        elif block["mark"] == "output":
+            check_output(printed.getvalue(), code)
         elif block["language"] == "python":
             compiled = compile("\n" * text.count("\n", 0, block.start("fenced")) + code, page, "exec")
-            exec(compiled if is_run else "", names)
+            with contextlib.redirect_stdout(printed := io.StringIO()):
+                exec(compiled if is_run else "", names)
         else:
             for folder in re.findall(r"mkdir -p (\w[\w/]*)", code):
                 Path(folder).mkdir(parents=True)
@@ -84,6 +98,8 @@ def test_the_examples_on_a_page(page, request):
         request.getfixturevalue("nvcc")
     if page.name == "pytorch.md":
         request.getfixturevalue("torch")
+    if "k.estimate(" in page.read_text():
+        request.getfixturevalue("nvdisasm")
     run_page(page)
 
 
@@ -92,6 +108,8 @@ def test_the_examples_on_a_page(page, request):
     [
         "```python\nassert False\n```\n",
         "```python\ndef test_it():\n    assert False\n```\n",
+        "```python\nprint(100)\n```\n<!-- output -->\n```text\n101\n```\n",
+        "```python\nprint('about 100')\n```\n<!-- output -->\n```text\nabout 110\n```\n",
         "Text\n\n    gpukit run nothing\n",
         "```sh\ncd . && gpukit run ger --m 0\n```\n",
         "```console\n$ gpukit --version\nsomething else\n```\n",

@@ -10,6 +10,7 @@ import pytest
 
 import gpukit
 import gpukit.kernel
+from gpukit.kernel.tiles import Accumulator, SharedTile
 from gpukit.ops import OPS
 
 SHARED = "backend='auto', variant=None, arch=None)"
@@ -35,24 +36,34 @@ FUNCTIONS = {
 }
 ERRORS = ["BuildError", "DeviceError", "GpukitError", "InputError", "MissingError", "TooLargeError", "UnsupportedError"]
 KERNEL = {
-    **dict.fromkeys(["BF16", "E4M3", "E5M2", "F16", "F32", "F64", "I32", "I64", "U8", "U32"]),
+    **dict.fromkeys(["BF16", "E4M3", "E5M2", "F16", "F32", "F64", "I8", "I32", "I64", "U8", "U32"]),
     "Counts": "(global_efficiency, bank_conflicts, warp_instructions, registers, spill_bytes, hotspots)",
-    "Finding": "(kind, message, lines)",
+    "Estimate": "(gpu, us, limit, hotspots)",
+    "Finding": "(kind, message, lines, severity='error')",
     "Kernel": "(name, threads, *, arch=None)",
-    **{"exp2": "(value)", "fma": "(a, b, c)", "maximum": "(a, b)", "minimum": "(a, b)"},
+    **dict.fromkeys(["exp2", "sqrt", "rsqrt", "exp", "log", "tanh"], "(value)"),
+    **{"fma": "(a, b, c)", "maximum": "(a, b)", "minimum": "(a, b)", "mma": "(acc, a, b)"},
     **{"select": "(condition, if_true, if_false)", "shuffle": "(value, mode, lanes)"},
+    **{"load_vector": "(pointer, count, *, where=None)", "store_vector": "(pointer, values, *, where=None)"},
+    **{"atomic": "(pointer, operation, value)", "atomic_cas": "(pointer, expected, value)"},
 }
 METHODS = {
-    **dict.fromkeys(["thread", "block", "blocks", "ptx"]),
+    **dict.fromkeys(["thread", "block", "blocks", "block_idx", "grid_dim", "ptx"]),
     **dict.fromkeys(["input", "output", "parameter"], "(self, name, dtype)"),
     **dict.fromkeys(["otherwise", "barrier"], "(self)"),
-    **dict.fromkeys(["sanitize", "inspect"], "(self, blocks, /, **arguments)"),
+    **dict.fromkeys(["warp_reduce", "block_reduce"], "(self, value, operation)"),
+    **dict.fromkeys(["sanitize", "inspect", "estimate"], "(self, blocks, /, **arguments)"),
     "run": "(self, blocks, /, *, backend='auto', **arguments)",
     "shared": "(self, name, dtype, count)",
+    "shared_tile": "(self, name, dtype, shape, *, stages=1)",
+    "accumulator": "(self, dtype, shape)",
     "var": "(self, initial, dtype=None)",
     "when": "(self, condition)",
     "loop": "(self, start, stop, step=1)",
 }
+COPY = "(self, pointer, shape, corner, *, stride=None)"
+SHARED_TILE = {"T": None, "load": COPY, "stage": "(self, index)", "subtile": "(self, shape, index)"}
+ACCUMULATOR = {"elements": "(self)", "store": COPY}
 SETTLED = {"dtype", "b_dtype", "rows", "cols", "shape", "filter"}
 SETTLED |= {"batch", "heads", "kv_heads", "seq", "seq_kv", "head_dim", "v_head_dim", "pages", "page_size"}
 
@@ -71,7 +82,8 @@ def test_the_public_names_and_signatures():
     assert all(issubclass(getattr(gpukit, name), gpukit.GpukitError) for name in ERRORS)
     assert signatures(gpukit, FUNCTIONS) == FUNCTIONS
     assert signatures(gpukit.kernel, gpukit.kernel.__all__) == KERNEL
-    assert signatures(gpukit.kernel.Kernel, [name for name in dir(gpukit.kernel.Kernel) if name[0] != "_"]) == METHODS
+    for kind, methods in {gpukit.kernel.Kernel: METHODS, SharedTile: SHARED_TILE, Accumulator: ACCUMULATOR}.items():
+        assert signatures(kind, [name for name in dir(kind) if name[0] != "_"]) == methods
 
 
 @pytest.mark.parametrize("name", [name for name in OPS if name.replace("-", "_") in FUNCTIONS])
