@@ -87,6 +87,7 @@ def _environment(libraries: Path, settings: SessionSettings) -> dict[str, str]:
         # Its cache is keyed by these, and so gives back no cubin that was built without them.
         "PYCUDA_DEFAULT_NVCC_FLAGS": f"{os.environ.get('PYCUDA_DEFAULT_NVCC_FLAGS', '')} -lineinfo".lstrip(),
         "TRITON_LIBCUDA_PATH": str(libraries),
+        "TORCHDYNAMO_DISABLE": "1",  # torch.compile needs a CUDA build of PyTorch, so its functions run eagerly
     }
 
 

@@ -62,7 +62,7 @@ def test_triton_under_pytest(sanitize, monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", str(TRITON), prepend=os.pathsep)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     run = sanitize("--", sys.executable, "-m", "pytest", "--noconftest", "-q", PROGRAMS / "with_triton.py")
-    assert "4 passed" in run.out
+    assert "5 passed" in run.out
     [finding] = run.report["findings"]
     assert (run.status, finding["kind"], finding["buffer"], finding["offset"]) == (1, "out-of-bounds", "result_ptr", 16)
     assert sources(finding) == [place("with_triton.py", "the access")]

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils import _device
 
 from gpukit.sanitize.clients import torch_cuda
 
@@ -27,6 +28,8 @@ def adapt(module: Any) -> None:
     _CudaOnCpu().__enter__()
     _enter_mode_in(threading.Thread, "_bootstrap_inner")  # a mode belongs to one thread
     _adapt_custom_backward()
+    torch.Generator = _HostGenerator
+    torch.serialization.register_package(0, lambda storage: None, _restore)
 
 
 def _is_on_gpu(tensor: Any) -> bool:
@@ -132,6 +135,8 @@ class _CudaOnCpu(TorchFunctionMode):  # type: ignore[misc]
         inputs = list(_tensors([arguments, *keywords.values()]))
         on_gpu = any(map(_is_on_gpu, inputs))
         device = keywords.get("device")
+        if device is None and function in _device._device_constructors():
+            device = _device.CURRENT_DEVICE  # the mode of set_default_device runs after this one
         if device is not None and function is not torch.device:
             on_gpu = _names_gpu(device)
             keywords["device"] = "cpu" if on_gpu else device
@@ -146,6 +151,24 @@ class _CudaOnCpu(TorchFunctionMode):  # type: ignore[misc]
         if on_gpu:
             _mark(result)
         return result
+
+
+class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+
+class _HostGenerator(torch.Generator, metaclass=_AnyGenerator):  # type: ignore[misc]
+    def __new__(cls, device: Any = None) -> Any:
+        return torch._C.Generator()
+
+
+def _restore(storage: Any, location: str) -> Any:
+    """For torch.load. None leaves any other location to PyTorch."""
+    if not location.startswith("cuda"):
+        return None
+    setattr(storage, _MARK, True)
+    return storage
 
 
 def _enter_mode_in(owner: Any, name: str) -> None:

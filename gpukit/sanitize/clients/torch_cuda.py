@@ -16,6 +16,13 @@ def _nothing(*arguments: Any, **keywords: Any) -> None:
     pass
 
 
+class _DeviceGuard(contextlib.nullcontext[None]):
+    idx = 0
+
+    def __init__(self, device: object) -> None:
+        super().__init__()
+
+
 class _TorchStream(contextlib.nullcontext[None]):
     cuda_stream = 0
     device = torch.device("cuda", 0)
@@ -84,12 +91,16 @@ def replace_functions() -> None:
         **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"), 0),
         **dict.fromkeys(("init", "_lazy_init", "synchronize", "set_device", "set_stream", "empty_cache"), None),
         **dict.fromkeys(("manual_seed_all", "reset_peak_memory_stats"), None),
-        **dict.fromkeys(("device", "device_of", "stream"), _TorchStream()),
+        "stream": _TorchStream(),
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, _answering(answer))
     torch.cuda.Stream = _TorchStream
     torch.cuda.Event = _TorchEvent
+    torch.cuda.device = torch.cuda.device_of = _DeviceGuard
+    torch.cuda.get_rng_state = lambda device=None: torch.get_rng_state()
+    torch.cuda.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
+    torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = torch.cuda.nvtx.mark = _nothing
     torch.cuda.manual_seed = torch.default_generator.manual_seed
     torch._C._cuda_getCurrentRawStream = _answering(0)
 

@@ -43,6 +43,16 @@ def test_tensors_know_their_device():
     assert made == [True]
 
 
+def test_the_default_device_generators_and_checkpoints(tmp_path):
+    torch.set_default_device("cuda")
+    x = torch.rand(3, generator=torch.Generator("cuda").manual_seed(1))
+    torch.set_default_device(None)
+    assert x.is_cuda and not torch.ones(1).is_cuda and isinstance(torch.default_generator, torch.Generator)
+    torch.save(x, tmp_path / "x.pt")
+    loaded = torch.load(tmp_path / "x.pt", map_location="cuda")
+    assert loaded.is_cuda and loaded.tolist() == x.tolist()
+
+
 def test_training():
     layer = torch.nn.Linear(1, 5, bias=False).cuda()
     before = layer.weight.detach().clone()
