@@ -15,6 +15,7 @@ from gpukit.sim.sanitizer.async_shadow import BULK_READER, AsyncShadow
 from gpukit.sim.sanitizer.clocks import STRONG, VOLATILE, VectorClocks
 from gpukit.sim.sanitizer.flags import Flags
 from gpukit.sim.sanitizer.shadow import Shadow
+from gpukit.sim.sanitizer.spare_loads import without_spare_threads
 from gpukit.sim.sanitizer.static_analysis import analyse
 from gpukit.sim.sanitizer.undefined_values import UndefinedValues
 from gpukit.targets import WARP
@@ -73,6 +74,7 @@ def _written_buffers(program: Program, buffers: AddressSpace, arguments: Sequenc
 
 class MemoryCheck(Observer):
     def __init__(self, program: Program, shadows: Shadows, clocks: VectorClocks, operations: AsyncOperations) -> None:
+        self.program = program
         self.shadows = shadows
         self.clocks = clocks
         self.operations = operations
@@ -94,7 +96,8 @@ class MemoryCheck(Observer):
 
     def on_load(self, accesses: Sequence[Access]) -> None:
         for access in accesses:
-            self._read_or_atomic(access, "read")
+            if used := without_spare_threads(access, self.program, self.clocks.geometry):
+                self._read_or_atomic(used, "read")
 
     def on_store(self, accesses: Sequence[Access], values: Array) -> None:
         for access in accesses:

@@ -38,7 +38,7 @@ _NAMES = {
     Propagation.KEEPS_BITS: "xor",
 }
 _BY_NAME = {name: rule for rule, names in _NAMES.items() for name in names.split()}
-_PURE_FAMILIES = ("integer", "floating", "comparison", "conversion", "logic", "moves")
+PURE_FAMILIES = ("integer", "floating", "comparison", "conversion", "logic", "moves")
 _INTEGERS = {f"{sign}{bits}" for sign in "us" for bits in (8, 16, 32, 64)}
 
 
@@ -55,7 +55,7 @@ def _rule(opcode: str, family: str) -> Propagation:
         return Propagation.USES
     if name in _BY_NAME:
         return _BY_NAME[name]
-    if family not in _PURE_FAMILIES:
+    if family not in PURE_FAMILIES:
         return Propagation.USES
     if set(words) <= _INTEGERS | {"lo"}:
         if name == "cvt":
