@@ -9,6 +9,7 @@ the rows, and so the work. The exit status is 1 if a rate misses its target.
 
 import argparse
 import functools
+import itertools
 import sys
 import time
 import tracemalloc
@@ -27,10 +28,10 @@ from gpukit.dtypes import F16, UNSIGNED  # noqa: E402
 from gpukit.launchfile.reader import read_launch_file  # noqa: E402
 from gpukit.plan import AddressOf, Buffer, Entry, Launch, Parameter, Plan  # noqa: E402
 from gpukit.ptx.parser import parse_module  # noqa: E402
-from gpukit.sim.linker.linking import link  # noqa: E402
 from gpukit.tensor_maps import TensorMap  # noqa: E402
 
 RUNS = 3
+RUN_NUMBERS = itertools.count()
 
 
 class Workload(NamedTuple):
@@ -80,8 +81,8 @@ def wgmma(scale: int) -> Workload:
 
 def timed(launch: Launch, buffers: dict[str, Buffer]) -> tuple[float, int]:
     """Returns the seconds and the thread instructions of one run."""
-    parse_module.cache_clear()
-    link.cache_clear()
+    entry = replace(launch.entry, path=f"run {next(RUN_NUMBERS)}")  # under a new path it is parsed and linked again
+    launch = replace(launch, entry=entry)
     start = time.process_time()
     outcome = Simulator().run(Plan((launch,)), buffers)
     seconds = time.process_time() - start

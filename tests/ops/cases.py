@@ -108,12 +108,7 @@ LAST_COPIES = {
     for step in ("commit", "wait")
 }
 GATHER_FENCE = {("fence.proxy.async.shared::cta", "consumer_wait"): "the sanitizer lets cp.async go without"}
-FIRST_VECTOR = {
-    (
-        "bar.sync",
-        "_load_elements",
-    ): "one warp stores and mends x's first vector, and its lanes count as in order"
-}
+FIRST_VECTOR = {("bar.sync", "_load_elements"): "x is aligned here, so its first vector is mended with the same values"}
 FEW_SCORES = {"kv_heads": 1, "seq": 9, "seq_kv": 14, "head_dim": 20}
 FEW_PACKED = {"kv_heads": 1, "cu_seqlens_q": (0, 2, 2, 9), "cu_seqlens_kv": (0, 5, 6, 20), "head_dim": 20}
 CAPPED = {"softcap": 2.0, "window": 5, "kv_len": (12,)}

@@ -116,10 +116,14 @@ def twins(**cases):
 
 
 def check_twins(launch, right, wrong, kind, words):
+    """A `kind` such as "race warning" also says that there is no error. Any other must be that of an error."""
+    kind, _, severity = kind.partition(" ")
     for order in ORDERS:
         assert launch(right, order=order).simulation.findings == []
-        result = launch(wrong, order=order)
-        assert result.has(kind, words), result.simulation.findings
+        findings = launch(wrong, order=order).simulation.findings
+        matches = {finding.severity for finding in findings if finding.kind == kind and words in finding.message}
+        assert (severity or "error") in matches, findings
+        assert not severity or all(finding.severity == severity for finding in findings), findings
 
 
 def without(code, part, instead=""):

@@ -78,6 +78,9 @@ class Observer:
     def on_proxy_fence(self, threads: Threads, space: str) -> None:
         """A fence.proxy.async for one state space, or with "generic" for all."""
 
+    def on_tensor_map_fence(self, threads: Threads, addresses: Array) -> None:
+        """An acquiring fence.proxy.tensormap. Each of `threads` gives the address of a map."""
+
     def on_mbarrier_init_fence(self, threads: Threads) -> None:
         """A fence.mbarrier_init."""
 
@@ -151,6 +154,9 @@ class Observer:
 
     def on_bulk_request(self, pc: int, region: Region, direction: Direction, chunks: GlobalChunks) -> None:
         """Bulk copies ask to load or store these chunks, or reductions to update them."""
+
+    def on_tensor_map_read(self, whole_map: Access, threads: Threads) -> None:
+        """The tensor copies of `threads` use one map. The access has an item for every 16 bytes of it."""
 
     def on_copy_source_read(self, accesses: Sequence[Access]) -> None:
         """A cp.async or a bulk copy reads exactly these bytes. One request may have several such reads."""

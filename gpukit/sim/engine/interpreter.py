@@ -71,10 +71,10 @@ class _Interpreter:
             if batch.steps >= self.watchdog.due or batch.steps > self.max_steps:
                 self._check_progress(pc, group)
             # A group may end a wait by pairing with the wrong barrier, so note who waited before it ran.
-            held = {**scheduler.waiting, **scheduler.gathering}
+            waited = dict(scheduler.waiting)
             self._run_group(pc, group)
-            if held or scheduler.gathering:
-                check_skips(batch, {**scheduler.gathering, **held}, mask, pc, batch.pc)
+            if waited or scheduler.gathering:
+                check_skips(batch, scheduler.gathering | waited, mask, pc, batch.pc)
 
     def _run_group(self, pc: int, group: Threads) -> None:
         """Issue instructions from `pc` until the group branches, waits or meets another."""

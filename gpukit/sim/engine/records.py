@@ -13,6 +13,8 @@ from gpukit.sim.engine.regions import Region
 from gpukit.sim.engine.threads import WARPGROUP_WARPS, Threads
 from gpukit.targets import VECTOR_BYTES
 
+MBARRIER_BYTES = 8
+
 
 class TrialResult(NamedTuple):
     """What an instruction would give."""

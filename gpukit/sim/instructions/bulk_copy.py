@@ -94,6 +94,11 @@ class _TensorOperand:
             # The map is checked as two reads by the first thread, since it is twice as long as its alignment.
             halves = address + np.arange(0, MAP_BYTES, MAP_ALIGN)
             access = batch.memory.locate(batch.pc, self.space, halves, MAP_ALIGN, users.index[[0, 0]], "read")[0]
+            vectors = access.low + np.arange(0, MAP_BYTES, VECTOR_BYTES)
+            whole_map = replace(
+                access, size=VECTOR_BYTES, threads=users.index[:1].repeat(len(vectors)), offsets=vectors
+            )
+            batch.observer.on_tensor_map_read(whole_map, users)
             tensor_map = decode(access.region.data[access.low :][:MAP_BYTES].tobytes())
             if tensor_map is None or len(tensor_map.shape) != len(self.corner):
                 what = "is no tensor map" if tensor_map is None else f"has {len(tensor_map.shape)} axes"

@@ -298,6 +298,7 @@ class Decoder:
         if isinstance(base, BranchTarget):
             self.fail("a label is no address")
         if isinstance(base, PlacedVariable):
+            self.op.addresses_taken += (base,)
             return base.space, self.source(base.address + operand.offset, "s64")
         return space, self.source(operand.offset, "s64")
 

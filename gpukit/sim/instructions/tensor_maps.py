@@ -1,7 +1,7 @@
 """Changes to tensor maps
 
 A map is checked when a copy uses it. Its elements are one apart, with no interleave, and those outside it are zero:
-other settings are refused. A missing tensormap fence is not noticed.
+other settings are refused.
 """
 
 import numpy as np
@@ -93,8 +93,8 @@ def copy_and_fence(ins: Decoder) -> Step:
 
 @form("fence.proxy.tensormap::generic", "", f"acquire release {SCOPES}")
 def fence_proxy(ins: Decoder) -> Step:
-    if ins.choice(("acquire", "release")) == "acquire":
-        ins.address(ins.operands(2)[0], "generic")
-    else:
+    if ins.choice(("acquire", "release")) == "release":
         ins.operands(0)
-    return lambda batch, threads: None
+        return lambda batch, threads: None
+    _, read_map = ins.address(ins.operands(2)[0], "generic")
+    return lambda batch, threads: batch.observer.on_tensor_map_fence(threads, threads.pick(read_map(batch.registers)))

@@ -14,6 +14,7 @@ from gpukit.sim.sanitizer.barriers import BarrierCheck
 from gpukit.sim.sanitizer.clocks import VectorClocks
 from gpukit.sim.sanitizer.clusters import ClusterCheck
 from gpukit.sim.sanitizer.flags import Flags
+from gpukit.sim.sanitizer.global_proxies import GlobalProxyCheck
 from gpukit.sim.sanitizer.mbarriers import MbarrierCheck, MbarrierInitCheck
 from gpukit.sim.sanitizer.memory_check import MemoryCheck, Shadows
 from gpukit.sim.sanitizer.missed_phases import MissedPhaseCheck
@@ -56,6 +57,8 @@ def make_sanitizer(
         observers += [undefined, WarpMaskCheck(undefined, log), MbarrierInitCheck(clocks, log)]
     if check_memory and facts.low_alignments:
         observers.append(AlignmentCheck(facts.low_alignments, log))
+    if check_memory and facts.uses_async_proxy:
+        observers.append(GlobalProxyCheck(shadows, log))
     if flags:
         observers.append(flags)
     observers.append(mbarriers)

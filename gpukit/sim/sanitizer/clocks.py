@@ -24,7 +24,9 @@ from gpukit.targets import WARP
 THREAD_MASK = (1 << 24) - 1
 STRONG = 1 << 24
 VOLATILE = 1 << 25  # a volatile access to data, and not the polling of a flag
-TIME_SHIFT = 26
+BLOCK_SCOPE = 1 << 26  # an atomic with .cta
+FLAGS = STRONG | VOLATILE | BLOCK_SCOPE
+TIME_SHIFT = 27
 IN_FLIGHT = 1 << 62  # later than any time, so it happens before nothing
 
 # What `distance` gives.

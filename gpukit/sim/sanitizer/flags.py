@@ -15,7 +15,7 @@ from gpukit.dtypes import Array
 from gpukit.sim.engine.events import Observer
 from gpukit.sim.engine.regions import Access, Region
 from gpukit.sim.engine.threads import Threads
-from gpukit.sim.sanitizer.clocks import STRONG, THREAD_MASK, TIME_SHIFT, VOLATILE, VectorClocks, join_into
+from gpukit.sim.sanitizer.clocks import FLAGS, STRONG, THREAD_MASK, TIME_SHIFT, VectorClocks, join_into
 
 _CHANNELS = 13  # a prime, so that flags at any power of two apart differ
 _REGION_STEP = 5  # channels between the first words of two regions
@@ -145,7 +145,7 @@ class Flags(Observer):
         known = clocks.table(by_warp)
         # A strong read needs no fence to follow the strong accesses to its own address, as when a counter is reset.
         own_read = known[:, _SEEN][rows, self._channels(access)]
-        ordered: Array = (stamps & STRONG != 0) & (stamps & ~(STRONG | VOLATILE) <= own_read)
+        ordered: Array = (stamps & STRONG != 0) & (stamps & ~FLAGS <= own_read)
 
         reads = known[:, _ACQUIRED if needs_acquire else _SEEN]
         times = stamps >> TIME_SHIFT

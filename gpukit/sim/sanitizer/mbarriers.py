@@ -7,7 +7,7 @@ import numpy as np
 from gpukit.dtypes import Array
 from gpukit.sim.engine.events import Observer
 from gpukit.sim.engine.finding_log import FindingLog, Witness
-from gpukit.sim.engine.records import MbarrierCopies, MbarrierState, SharedChunks
+from gpukit.sim.engine.records import MBARRIER_BYTES, MbarrierCopies, MbarrierState, SharedChunks
 from gpukit.sim.engine.regions import Access
 from gpukit.sim.engine.threads import Threads
 from gpukit.sim.sanitizer.async_operations import AsyncOperations
@@ -113,11 +113,12 @@ class MbarrierCheck(Observer):
 class _InitHistory:
     def __init__(self, blocks: int, cluster_warps: int) -> None:
         self.stamps = np.zeros(blocks, np.int64)  # of the mbarrier.init
+        self.overwrites = np.zeros(blocks, np.int64)  # the stamp of an ordinary store to its bytes since, or 0
         self.checked = np.zeros((blocks, cluster_warps), bool)  # warps that have used it since
 
 
 class MbarrierInitCheck(Observer):
-    """An mbarrier.init must happen before every use.
+    """An mbarrier.init must happen before every use, with no ordinary store to its bytes between.
 
     Besides the usual order, a fence.mbarrier_init and then any cluster barrier will do, even a relaxed one.
     """
@@ -152,10 +153,29 @@ class MbarrierInitCheck(Observer):
             self.histories[mbarrier] = _InitHistory(len(mbarrier.valid), self.geometry.cluster_warps)
         history = self.histories[mbarrier]
         history.stamps[blocks] = self.clocks.stamps(pc, threads)
+        history.overwrites[blocks] = 0
         history.checked[blocks] = False
+
+    def on_store(self, accesses: Sequence[Access], values: Array) -> None:
+        for access in accesses:
+            self._note_overwrites(access)
+
+    def on_cp_async_start(self, target: Access, values: Array) -> None:
+        self._note_overwrites(target)
+
+    def _note_overwrites(self, access: Access) -> None:
+        """A kernel may reuse the bytes of an mbarrier that it is done with, so only a later use is a finding."""
+        for mbarrier, history in self.histories.items():
+            start = mbarrier.offset
+            if mbarrier.region is access.region and access.low < start + MBARRIER_BYTES and start < access.high:
+                blocks, offsets = np.divmod(access.offsets, access.region.pitch)
+                hits = (offsets < start + MBARRIER_BYTES) & (start < offsets + access.size)
+                history.overwrites[blocks[hits]] = self.clocks.stamps(access.pc, access.threads[hits])
 
     def on_mbarrier_use(self, pc: int, mbarrier: MbarrierState, threads: Array, blocks: Array) -> None:
         history = self.histories[mbarrier]
+        if history.overwrites.any():
+            self._check_overwrites(pc, mbarrier, threads, history.overwrites[blocks])
         columns = threads // WARP % self.geometry.cluster_warps
         is_first_use = ~history.checked[blocks, columns]
         if not is_first_use.any():
@@ -169,6 +189,16 @@ class MbarrierInitCheck(Observer):
             use = self.log.witness("use", threads[early[0]], pc)
             message = "use of an mbarrier with nothing ordering its mbarrier.init first"
             _report(self.log, mbarrier, message, [init, use], len(early))
+
+    def _check_overwrites(self, pc: int, mbarrier: MbarrierState, threads: Array, stamps: Array) -> None:
+        late = np.flatnonzero(stamps)
+        if len(late):
+            store = self.clocks.witness("write", int(stamps[late[0]]))
+            use = self.log.witness("use", threads[late[0]], pc)
+            message = "use of an mbarrier that an ordinary store has overwritten"
+            self.log.add(
+                "uninitialized", message, [store, use], len(late), mbarrier.region.name, mbarrier.offset, store.pc
+            )
 
     def _follows(self, stamps: Array, threads: Array) -> Array:
         """Whether each thread is ordered after the mbarrier.init with this stamp."""

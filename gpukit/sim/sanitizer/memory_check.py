@@ -12,7 +12,7 @@ from gpukit.sim.engine.regions import MODULE_GLOBALS, WINDOW_BYTES, Access, Addr
 from gpukit.sim.engine.threads import WARPGROUP_WARPS
 from gpukit.sim.sanitizer.async_operations import AsyncOperations
 from gpukit.sim.sanitizer.async_shadow import BULK_READER, AsyncShadow
-from gpukit.sim.sanitizer.clocks import STRONG, VOLATILE, VectorClocks
+from gpukit.sim.sanitizer.clocks import BLOCK_SCOPE, STRONG, VOLATILE, VectorClocks
 from gpukit.sim.sanitizer.flags import Flags
 from gpukit.sim.sanitizer.shadow import Shadow
 from gpukit.sim.sanitizer.spare_loads import without_spare_threads
@@ -79,7 +79,8 @@ class MemoryCheck(Observer):
         self.clocks = clocks
         self.operations = operations
         self.uses_async_proxy = analyse(program).uses_async_proxy
-        self.volatile_data = analyse(program).volatile_data
+        self.strong_flags = dict.fromkeys(analyse(program).volatile_data, STRONG | VOLATILE)  # by pc
+        self.strong_flags |= dict.fromkeys(analyse(program).block_atomics, STRONG | BLOCK_SCOPE)
         self.async_shadows: dict[Region, AsyncShadow] = {}
         self.st_async_writes: dict[MbarrierCopies, tuple[Access, Array]] = {}  # in flight, with their stamps
 
@@ -108,7 +109,7 @@ class MemoryCheck(Observer):
             self._read_or_atomic(access, "atomic")
 
     def _stamps(self, access: Access) -> Array:
-        flags = (STRONG | VOLATILE if access.pc in self.volatile_data else STRONG) if access.strong else 0
+        flags = self.strong_flags.get(access.pc, STRONG) if access.strong else 0
         return self.clocks.stamps(access.pc, access.threads, flags)
 
     def _read_or_atomic(self, access: Access, action: str) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from gpukit.dtypes import Array
 from gpukit.sim.engine.program import Op
 from gpukit.sim.engine.regions import Access
-from gpukit.sim.sanitizer.undefined_memory import bytes_of
+from gpukit.sim.sanitizer.undefined_memory import NEEDS_FIELD, NOT_PADDING, bytes_of
 from gpukit.targets import VECTOR_BYTES
 
 
@@ -83,19 +83,31 @@ def spread(rule: Propagation, op: Op, bits: Array, width: int) -> Array:
     return bits.astype(raw, copy=False)
 
 
+def all_bits(width: int) -> Array:
+    """One register of this width, all of it undefined."""
+    return np.array([2**width - 1], bool if width == 1 else f"u{width // 8}")
+
+
 def is_byte_vector(op: Op) -> bool:
     """nvcc copies padding as a vector of bytes, if no field shares its word."""
     return op.bits == 8 and (op.has("v2") or op.has("v4"))
 
 
-def may_load_padding(op: Op, access: Access, bits_at: Callable[[Array], Array]) -> Array:
-    """For each thread, whether the undefined bytes that it loads could be the padding of a struct.
+def padding_flags(op: Op, access: Access, bits_at: Callable[[Array], Array], is_everyone: bool) -> Array:
+    """For each thread, the flags of the undefined bytes that it loads. `bits_at` gives the undefined bits of any bytes.
 
-    Padding comes with a field that is defined, and is never a float. `bits_at` gives the undefined bits of any bytes.
+    Padding lies beside a field that is defined. In an array of structs, it is alike for all the threads of a load.
     """
-    places = bytes_of(access)
-    if is_byte_vector(op):
-        starts = access.offsets - (access.region.base + access.offsets) % VECTOR_BYTES
-        places = (starts[:, None] + np.arange(VECTOR_BYTES)).clip(0, len(access.region.data) - 1)
-    has_field: Array = (bits_at(places) != 0xFF).any(axis=1)
-    return has_field & (not (op.has("f32") or op.has("f64") or op.has("m8n8")))
+    region = access.region
+    bits = bits_at(bytes_of(access))
+    has_field = (bits != 0xFF).any(axis=1)
+    is_float = op.has("f32") or op.has("f64") or op.has("m8n8")
+    flags = np.where(has_field & (not is_float), NEEDS_FIELD, NOT_PADDING)
+    is_array = is_everyone and access.high - access.low > access.size and (bits == bits[0]).all()
+    if op.has("m8n8") or not (is_array or is_byte_vector(op)):
+        return flags
+    if not is_float:  # nvcc may load padding by itself, as an integer
+        starts = access.offsets - (region.base + access.offsets) % VECTOR_BYTES
+        vectors = (starts[:, None] + np.arange(VECTOR_BYTES)).clip(0, len(region.data) - 1)
+        has_field = (bits_at(vectors) != 0xFF).any(axis=1)
+    return np.where(has_field, 0, flags)

@@ -11,6 +11,7 @@ from gpukit.dtypes import Array
 from gpukit.findings import Severity
 from gpukit.sim.engine.regions import Access, Region
 from gpukit.sim.sanitizer.clocks import (
+    BLOCK_SCOPE,
     IN_FLIGHT,
     ORDERED,
     OTHER_BLOCK,
@@ -23,12 +24,13 @@ from gpukit.sim.sanitizer.clocks import (
 )
 from gpukit.sim.sanitizer.flags import Flags
 from gpukit.sim.sanitizer.history import AccessHistory, ShadowCells
-from gpukit.sim.sanitizer.undefined_values import UndefinedValues
+from gpukit.sim.sanitizer.undefined_values import UndefinedValues, Unwritten
 from gpukit.targets import VECTOR_BYTES, WARP
 
 _RELATIONS = {SAME_WARP: "two lanes of one warp", SAME_BLOCK: "two warps of one block", OTHER_BLOCK: "two blocks"}
 ONLY_BY_WARP = "ordered only if a warp stays converged: one lane synchronises for others, with no __syncwarp"
 _NO_ACQUIRE = "ordered only by a flag that is read with no acquire or fence of that scope after it"
+_SCOPE = "where one has only the scope of its block"
 _VOLATILE = "ordered only if the warp stays converged: volatile does not take the place of __syncwarp"
 
 
@@ -75,6 +77,7 @@ class Shadow:
         self.cells = ShadowCells(region)
         self.writes: Array | None = None  # by cell; made at first need
         self.histories = {action: AccessHistory(self.cells, clocks, readers_per_cell) for action in ("read", "atomic")}
+        self.has_block_atomics = False
         self.reductions: Array | None = None  # for each 16 bytes: how many are in flight, and the latest one's stamp
 
     @property
@@ -96,13 +99,32 @@ class Shadow:
         self._check_reductions(access, stamps, action)
         if not self.is_input or self.writes is not None or action == "atomic":
             self.histories[action].add(access, stamps, self.floor)
+        if action == "atomic" and not self.is_shared:
+            self._check_scopes(access, stamps)
 
-    def check_last_writes(self, access: Access, stamps: Array, action: str) -> Array:
-        """Check a read against the last writes of its cells. Returns their stamps, with a row for each thread."""
+    def _check_scopes(self, access: Access, stamps: Array) -> None:
+        """Two blocks' atomics race if either has the scope of a block. Those of this instruction count too."""
+        has_block_scope = bool(stamps[0] & BLOCK_SCOPE)
+        self.has_block_atomics |= has_block_scope
+        if self.has_block_atomics:
+            for earlier in self.histories["atomic"].earlier_stamps(access, self.floor):
+                suspect = (earlier != 0) & (has_block_scope | (earlier & BLOCK_SCOPE != 0))
+                if pairs := self._unordered(access, stamps, earlier, suspect):
+                    self._report(pairs.where(pairs.distance == OTHER_BLOCK), "atomic", "atomic", _SCOPE, "warning")
+
+    def last_writes(self, access: Access) -> Array:
+        """The stamps of the last writes of its cells, with a row for each thread."""
         rows, index = self._write_rows(access)
         written: Array = rows.take(index, axis=0)
-        is_written = self.region.defined is True or written.min() > self.stale
-        self.undefined.read(access, None if is_written else self._unwritten)
+        return written
+
+    def check_last_writes(self, access: Access, stamps: Array, action: str) -> Array:
+        """Check a read against the last writes of its cells, and return their stamps."""
+        written = self.last_writes(access)
+        if self.region.defined is True or written.min() > self.stale:
+            self.undefined.read(access)
+        else:
+            self.undefined.read(access, Unwritten(written.min(axis=1) <= self.stale, self._unwritten))
         self._check_order(access, stamps, written, "write", action)
         return written
 

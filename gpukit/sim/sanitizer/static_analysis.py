@@ -21,6 +21,7 @@ class ProgramFacts:
     has_fences: bool
     has_relaxed_barriers: bool  # they make threads wait for each other, which the clocks do not show
     volatile_data: frozenset[int]  # the pcs of volatile accesses, but for loads that may poll a flag
+    block_atomics: frozenset[int]  # the pcs of those with .cta
     low_alignments: dict[int, int]  # by address: the shared variables that are not sure to have 16 bytes
     written_parameters: set[PlacedVariable] | None  # those that may point at what it writes; None if any may
     fragment_uses: dict[int, list[WgmmaFragment]]  # by pc
@@ -37,6 +38,9 @@ def analyse(program: Program) -> ProgramFacts:
         has_fences=any(op.is_fence for op in program.ops),
         has_relaxed_barriers=any(_is_relaxed_barrier(op.instruction.opcode) for op in program.ops),
         volatile_data=_volatile_data(program),
+        block_atomics=frozenset(
+            pc for pc, op in enumerate(program.ops) if op.form.family == "atomics" and op.has("cta")
+        ),
         low_alignments=_low_alignments(program),
         written_parameters=_written_parameters(program),
         fragment_uses=_fragment_uses(program),
@@ -52,7 +56,7 @@ def _low_alignments(program: Program) -> dict[int, int]:
     """In whatever order the variables are packed, each starts at a multiple of all that divides the others' sizes."""
     if sum(variable.space == "shared" for variable in program.variables) < 2:
         return {}
-    named = {symbol for op in program.ops for symbol in (op.base, *op.addresses_taken)}
+    named = {symbol for op in program.ops for symbol in op.addresses_taken}
     static = [each for each in program.variables if each.space == "shared" and each.size and each in named]
     alignments = {}
     for variable in static:

@@ -11,13 +11,16 @@ from gpukit.findings import Severity
 from gpukit.sim.engine.finding_log import FindingLog, Witness
 from gpukit.sim.engine.regions import Access, Region
 
-# An origin is a number for one thread's read of something undefined. 0 is none, and the lowest bit is this flag.
+# An origin is a number for one thread's read of something undefined. 0 is none. Its lowest bits are flags, which say
+# whether it could be the padding of a struct, and so may be stored to global memory.
 NOT_PADDING = 1
+NEEDS_FIELD = 2  # it is padding only in a store that has something defined too
+_FLAG_BITS = 2
 
 
 def either(first: Array, second: Array) -> Array:
     """The origin of a value that is made from two."""
-    origins: Array = np.maximum(first, second) | (first | second) & NOT_PADDING
+    origins: Array = np.maximum(first, second) | (first | second) & (NOT_PADDING | NEEDS_FIELD)
     return origins
 
 
@@ -34,6 +37,10 @@ class Source(NamedTuple):
 class Origins:
     def __init__(self, log: FindingLog) -> None:
         self.log = log
+        self.clear()
+
+    def clear(self) -> None:
+        """For when no value has an origin any more."""
         self.sources: list[tuple[Source, int]] = []  # each with the first block of its batch
         self.starts = [1]  # each source's first number, and then the next free one
 
@@ -41,11 +48,11 @@ class Origins:
         """A new origin for each of its threads."""
         self.sources.append((source, self.log.first_block))
         self.starts.append(self.starts[-1] + len(source.threads))
-        return np.arange(self.starts[-2], self.starts[-1], dtype=np.int64) << 1
+        return np.arange(self.starts[-2], self.starts[-1], dtype=np.int64) << _FLAG_BITS
 
     def report(self, origins: Array, threads: Array, pc: int, use: str) -> None:
         """`threads` use values of these origins. Findings fold by the instruction that gave the values."""
-        numbers = origins >> 1
+        numbers = origins >> _FLAG_BITS
         while len(numbers):
             index = bisect.bisect_right(self.starts, int(numbers[0])) - 1
             source, first_block = self.sources[index]

@@ -1,4 +1,4 @@
-"""Follows values from unwritten memory through registers and copies, and reports them where they are used.
+"""Follows unwritten values through registers and memory, and reports them where they are used.
 
 Like Valgrind's Memcheck, it keeps a mask of the undefined bits of each value. A use is an address, a branch or guard,
 an atomic or asynchronous operation, or a store to global memory. A struct's padding may be stored there too.
@@ -19,11 +19,25 @@ from gpukit.sim.engine.records import RegisterView
 from gpukit.sim.engine.regions import ITEMS, Access, Region
 from gpukit.sim.engine.symbols import Register
 from gpukit.sim.engine.threads import Threads
-from gpukit.sim.sanitizer.propagation import Propagation, is_byte_vector, may_load_padding, rule_of, spread
-from gpukit.sim.sanitizer.undefined_memory import NOT_PADDING, Origins, Source, UndefinedBytes, bytes_of, either
+from gpukit.sim.sanitizer.propagation import Propagation, all_bits, is_byte_vector, padding_flags, rule_of, spread
+from gpukit.sim.sanitizer.undefined_memory import (
+    NEEDS_FIELD,
+    NOT_PADDING,
+    Origins,
+    Source,
+    UndefinedBytes,
+    bytes_of,
+    either,
+)
+from gpukit.sim.sanitizer.unwritten_registers import unwritten_registers
 from gpukit.targets import WARP
 
-Unwritten = Callable[[Array], Array]  # says which of some places in a region's data nothing has written
+
+class Unwritten(NamedTuple):
+    """The part of an access that nothing has written."""
+
+    threads: Array  # a mask of those that may have some
+    at: Callable[[Array], Array]  # says which of some places in the region's data are unwritten
 
 
 class _Undefined(NamedTuple):
@@ -46,6 +60,13 @@ class UndefinedValues(Observer):
         self.memory = {region: table for region, table in self.memory.items() if region.space == "global"}
         self.loading: _Undefined | None = None  # by the instruction that is running
         self.storing: _Undefined | None = None
+        if not self.memory:
+            self.origins.clear()
+        everyone = np.arange(self.size)
+        for slot, pc in unwritten_registers(self.program).items():
+            origins = self.origins.add(Source("read of a register that nothing has written", "error", pc, everyone))
+            bits = all_bits(self.program.registers[slot].bits).repeat(self.size)
+            self.registers[slot] = _Undefined(bits, origins | NEEDS_FIELD)
 
     def on_registers(self, view: RegisterView) -> None:
         self.view = view
@@ -140,18 +161,21 @@ class UndefinedValues(Observer):
 
     # Memory. The shadows call `read` and `overwrite` before the events of the same access come here.
 
-    def read(self, access: Access, unwritten: Unwritten | None) -> None:
+    def read(self, whole: Access, unwritten: Unwritten | None = None) -> None:
         """`unwritten` may be None if all of the access has been written."""
-        table = self.memory.get(access.region)
-        if unwritten is None and (table is None or not table.has_any(access)):
+        table = self.memory.get(whole.region)
+        if unwritten is None and (table is None or not table.has_any(whole)):
             return
 
         def bits_at(places: Array) -> Array:
             copied = table.bits.data[places] if table else np.zeros(places.shape, np.uint8)
-            return copied | unwritten(places) * np.uint8(0xFF) if unwritten else copied
+            return copied | unwritten.at(places) * np.uint8(0xFF) if unwritten else copied
 
+        access = whole.part(unwritten.threads) if unwritten and not table else whole
         bits = bits_at(bytes_of(access))
         chosen: Array = np.any(bits, axis=1)
+        if not chosen.any():  # an earlier launch wrote it
+            return
         access = access.part(chosen)
         bits = bits[chosen]
         origins = np.zeros(len(bits), np.int64)
@@ -168,7 +192,7 @@ class UndefinedValues(Observer):
             use = "" if is_new.all() else "is read by an atomic or asynchronous operation"
             self.origins.report(origins, access.threads, access.pc, use)
             return
-        self._load(op, access, bits, origins | ~may_load_padding(op, access, bits_at))
+        self._load(op, access, bits, origins | padding_flags(op, access, bits_at, len(bits) == len(whole.threads)))
 
     def _load(self, op: Op, access: Access, bits: Array, origins: Array) -> None:
         size = op.stores.size if op.stores else access.size  # a cp.async may read its source byte by byte
@@ -191,16 +215,21 @@ class UndefinedValues(Observer):
         for access in accesses:
             if access.region.space == "local":  # it has no shadow
                 self._table(access.region)
-                self.read(access, None)
+                self.read(access)
         if self.loading is None:
             return
         pc = accesses[0].pc
         op = self.program.ops[pc]
         items = self.loading.bits.view(ITEMS[accesses[0].size]).ravel()
-        origins = _across_lanes(self.loading.origins)
+        origins = self.loading.origins
         self.loading = None
-        cleared, filled = (self.view.run(pc, self.active, {}, loaded) for loaded in (np.zeros_like(items), items))
-        for slot, bits in zip(op.writes, map(_difference, cleared.written, filled.written), strict=True):
+        if len(op.writes) == 1 and self.program.registers[op.writes[0]].bits == 8 * items.itemsize == op.bits:
+            masks = [items]
+        else:  # the items are widened, or shared out among registers or lanes
+            cleared, filled = (self.view.run(pc, self.active, {}, loaded) for loaded in (np.zeros_like(items), items))
+            masks = list(map(_difference, cleared.written, filled.written))
+            origins = _across_lanes(origins)
+        for slot, bits in zip(op.writes, masks, strict=True):
             if self.program.registers[slot] not in op.dead:
                 self._mark(slot, self.active, bits, origins)
 
@@ -224,7 +253,7 @@ class UndefinedValues(Observer):
         if access.region.space == "global":
             is_result = origins & NOT_PADDING != 0
             if not is_byte_vector(self.program.ops[access.pc]):
-                is_result |= bits.all(axis=1)
+                is_result |= (origins & NEEDS_FIELD != 0) & bits.all(axis=1)
             used = kept & is_result
             self.origins.report(origins[used], access.threads[used], access.pc, "is stored to global memory")
             kept &= ~used

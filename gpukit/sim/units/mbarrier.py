@@ -6,12 +6,11 @@ import numpy as np
 
 from gpukit.dtypes import Array
 from gpukit.sim.engine.batch import Batch
-from gpukit.sim.engine.records import MbarrierCopies, MbarrierState
+from gpukit.sim.engine.records import MBARRIER_BYTES, MbarrierCopies, MbarrierState
 from gpukit.sim.engine.regions import Region
 from gpukit.sim.engine.threads import Threads
 
 MAX_COUNT = 2**20 - 1  # of arrivals, and of bytes
-_OBJECT_BYTES = 8
 # A try_wait that would fail suspends its thread, so that no spin loop starves a producer. It times out and returns
 # false only when nothing else can run, for the sake of loops that give up. This many in a row is a deadlock.
 _MAX_TIMEOUTS = 200
@@ -122,7 +121,7 @@ class Mbarriers:
         """The mbarrier at an address, and the block in which each thread finds it."""
         batch = self.batch
         region, offset, blocks = batch.memory.locate_shared(
-            batch.pc, space, address, _OBJECT_BYTES, _OBJECT_BYTES, threads, "write"
+            batch.pc, space, address, MBARRIER_BYTES, MBARRIER_BYTES, threads, "write"
         )
         if (region, offset) not in self.objects:
             self.objects[region, offset] = MbarrierObject(batch, region, offset)

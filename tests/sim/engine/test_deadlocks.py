@@ -40,9 +40,21 @@ class TestMembersThatDoNotCome:
         assert run(f"setp.lt.u32 p0, tid, 16; @p0 {meeting}\n {meeting}").kinds == ["deadlock"]
 
     def test_a_loop_must_run_as_often_in_every_member(self, meeting):
-        body = f"mov.u32 r1, tid; again: {meeting} add.u32 r1, r1, 32; setp.lt.u32 p0, r1, {{}}; @p0 bra again; {STORE}"
+        body = f"""mov.u32 r1, tid; mov.pred p0, 1;
+            again: {meeting} add.u32 r1, r1, 32; setp.lt.u32 p0, r1, {{}}; @p0 bra again; {STORE}"""
         run_clean(body.format(96), {"x": output(32)})
         assert run(body.format(80), {"x": output(32)}).kinds == ["deadlock"]
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("meeting", ["shuffle", "vote", "warp barrier"])
+def test_a_lane_that_comes_late_has_skipped_nothing(meeting, order):
+    body = f"""setp.eq.u32 p0, tid, 0; @p0 st.shared.u32 [tile], 0; bar.sync 0;
+        setp.eq.u32 p1, warp, 1; @p1 bra signal; @!p0 bra meet;
+        poll: ld.volatile.shared.u32 r1, [tile]; setp.eq.u32 p2, r1, 0; @p2 bra poll;
+        meet: {MEETINGS[meeting]} {STORE} ret;
+        signal: st.volatile.shared.u32 [tile], 1;"""
+    run_clean(body, {"x": output(64)}, block=64, order=order)
 
 
 def test_whole_warps_may_skip_a_collective_but_not_a_barrier():

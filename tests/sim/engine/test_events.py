@@ -100,7 +100,7 @@ def test_every_event_happens(attach):
     names = attach(recorder()).names
     for body, _ in [*SEQUENCES.values(), (COPY, "")]:
         run(body, {"x": np.zeros(4, "u4")}, block=1)
-    for case in ("cluster-matmul", "cluster-relay", "cluster-softmax", "hopper-bulk-reduce"):
+    for case in ("cluster-matmul", "cluster-relay", "cluster-softmax", "hopper-bulk-reduce", "hopper-tma-device-maps"):
         file = read_launch_file(CASES / case)
         assert simulator.Simulator().run(file.plan, file.buffers).findings == []
     assert set(names) == EVENTS

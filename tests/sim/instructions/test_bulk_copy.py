@@ -14,6 +14,7 @@ from gpukit.tensor_maps import TensorMap
 from tests.sim.kit import check_twins, kernel, output, run, run_clean, twins, wait_for, without
 
 START = """.shared .align 1024 .b8 box[4096]; .shared .align 8 .b64 gate; setp.eq.u32 p7, tid, 0;
+    mov.u32 r4, 0; mov.u32 r5, 0; mov.u32 r6, 0; mov.u32 r7, 0;
     mov.u32 r2, box; mad.lo.u32 r2, tid, 16, r2; @p7 mbarrier.init.shared.b64 [gate], 1; bar.sync 0;\n"""
 COUNTED = "mbarrier::complete_tx::bytes"
 COMMIT, READ, WRITTEN = "cp.async.bulk.commit_group;", "cp.async.bulk.wait_group.read 0;", "cp.async.bulk.wait_group 0;"
@@ -135,7 +136,11 @@ REFILL = f"{LOAD} {PASS} {GET} {PROXY} bar.sync 0; {LOAD} {wait_for('gate', 1)}"
         "race",
         "shared memory",
     ),
-    refilled_with_no_proxy_fence=(*without(REFILL, f"{GET} {PROXY}", GET), "race", "overwrites shared memory with no"),
+    refilled_with_no_proxy_fence=(
+        *without(REFILL, f"{GET} {PROXY}", GET),
+        "race warning",
+        "overwrites shared memory with no",
+    ),
     loaded_over_a_store=(*without(f"{PUT} {PROXY} bar.sync 0; {LOAD} {PASS}", "bar.sync 0;"), "race", "shared memory"),
     two_loads_to_one_place=(
         *without(f"{expect(2048)} {load()} {SECOND} {PASS}", "box+1024", "box+896"),
@@ -188,6 +193,23 @@ REFILL = f"{LOAD} {PASS} {GET} {PROXY} bar.sync 0; {LOAD} {wait_for('gate', 1)}"
         *without(f"{STORE} {WRITTEN} bar.sync 0; ld.global.u32 r0, [x];", WRITTEN, READ),
         "race",
         "global memory while an asynchronous copy",
+    ),
+    loaded_from_an_unfenced_write=(
+        *without(
+            f"@p7 st.global.u32 [x], 7; fence.proxy.async.global; bar.sync 0; {LOAD} {PASS}",
+            ".global;",
+            ".shared::cta;",
+        ),
+        "race warning",
+        "reads global memory with no fence.proxy.async",
+    ),
+    one_lane_fences_for_its_warp=(
+        *without(
+            f"{PUT} bar.warp.sync -1; setp.eq.u32 p0, lane, 0; @p0 {PROXY} bar.sync 0; {store()} {COMMIT} {READ}",
+            "bar.warp.sync -1;",
+        ),
+        "race warning",
+        "only if a warp stays converged",
     ),
     stored_over_a_read=(
         *without(

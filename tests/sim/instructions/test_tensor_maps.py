@@ -7,7 +7,7 @@ from gpukit.dtypes import BF16, F32, F64, U8
 from gpukit.errors import InputError, UnsupportedError
 from gpukit.sim.units.tensor_map_encoding import decode, encode
 from gpukit.tensor_maps import TensorMap
-from tests.sim.kit import run, run_clean, wait_for
+from tests.sim.kit import check_twins, run, run_clean, twins, wait_for, without
 
 
 def replacing(fields):
@@ -61,6 +61,24 @@ def test_a_changed_map_is_checked_when_it_is_used(change, kind, words):
     body = "add.u64 d1, x, 4; add.u64 d2, x, 16;" + replacing([("global_address", "x"), change]) + LOAD
     result = run(body, {"map": model, "x": np.zeros(16, "f4")}, block=1, before=".shared .align 128 .b8 box[64];")
     assert result.has(kind, words) if kind else result.kinds == []
+
+
+ACQUIRE = "fence.proxy.tensormap::generic.acquire.gpu [map], 128;"
+CHANGE = replacing([("global_address", "x")])
+
+
+@twins(
+    no_fence=(*without(CHANGE + LOAD, ACQUIRE), "race", "changed tensor map"),
+    fence_of_another_map=(*without(CHANGE + LOAD, "[map], 128", "[map+128], 128"), "race", "changed tensor map"),
+    changed_after_the_fence=(*without(CHANGE + LOAD, ACQUIRE, ACQUIRE + CHANGE), "race", "changed tensor map"),
+)
+def test_a_changed_map_needs_its_fence(right, wrong, kind, words):
+    def launch(body, order):
+        model = np.frombuffer(encode(TensorMap("x", F32, (16,), (1,), (16,)), 0), "u1")
+        buffers = {"map": np.tile(model, 2), "x": np.zeros(16, "f4")}
+        return run(body, buffers, block=1, before=".shared .align 128 .b8 box[64];", order=order)
+
+    check_twins(launch, right, wrong, kind, words)
 
 
 @pytest.mark.parametrize(
