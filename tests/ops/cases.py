@@ -113,7 +113,7 @@ FEW_SCORES = {"kv_heads": 1, "seq": 9, "seq_kv": 14, "head_dim": 20}
 FEW_PACKED = {"kv_heads": 1, "cu_seqlens_q": (0, 2, 2, 9), "cu_seqlens_kv": (0, 5, 6, 20), "head_dim": 20}
 CAPPED = {"softcap": 2.0, "window": 5, "kv_len": (12,)}
 BACKWARD_FENCES = setup_fence("backward_sm90") | {
-    ("wgmma.fence.sync.aligned", "_weights_and_gradients > _warpgroup_product"): "S's fence covers dP",
+    ("wgmma.fence.sync.aligned", "start_dp > _warpgroup_product"): "S's fence covers dP",
     ("wgmma.fence.sync.aligned", "_mainloop > _warpgroup_product"): "dV's fence covers dK",
     ("wgmma.fence.sync.aligned", "start > _warpgroup_product"): "and dQ too",
     ("wgmma.commit_group.sync.aligned", "_mainloop > _warpgroup_product"): "one wait covers dV and dK",

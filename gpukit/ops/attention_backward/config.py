@@ -45,6 +45,7 @@ class BackwardConfig(Config):
     query_step: int = 64  # of a block that owns keys
     key_step: int = 64  # of a block that owns queries
     stages: int = 2
+    half_steps: bool = False  # whether a block that owns keys makes S and dP in two halves, which saves registers
     separate_dq: bool = False  # whether dq has a pass of its own, which needs no atomics
     separate_dv: bool = False  # likewise, where dk and dv do not fit in the registers together
     splits: int = 1  # blocks that share a key head's group of query heads

@@ -20,7 +20,6 @@ MOST_SUMS = 208  # that a thread can hold beside its addresses; wgmma's accumula
 STEPS = (128, 96, 64, 48, 32, 16)
 
 _ROOMY_SUMS = 192  # which leave enough registers for the rest
-_OPTION_SUMS = 32  # that a mask or a bias takes from those
 _MOST_KEPT_COLUMNS = 320  # of dk and dv together
 _BARRIER_BYTES = 256
 _BLOCK_STEPS = 4  # the steps that a block's start and end take as long as, by estimate
@@ -63,6 +62,8 @@ def slow_path(task: BackwardTask, config: BackwardConfig) -> str | None:
 def _pass_needs(spec: BackwardSpec, most_sums: int) -> dict[str, bool]:
     if spec.adds_dq and (spec.rows % spec.step or (spec.on_wgmma and spec.step % WGMMA_M)):
         return {f"separate_dq, or a query_step that divides {spec.rows}, and on wgmma is 64 or 128": False}
+    if spec.part % MMA_M:
+        return {f"a query_step that is a multiple of {2 * MMA_M}, for half_steps": False}
     room = spec.target.block_shared_bytes - _BARRIER_BYTES
     return {
         f"at most {most_sums} sums in a thread's registers, and {spec.name} has {spec.sums}": spec.sums <= most_sums,
@@ -79,9 +80,18 @@ def config_needs(task: BackwardTask, config: BackwardConfig) -> dict[str, bool]:
     return needs | {need: met for spec in passes(task, config) for need, met in _pass_needs(spec, MOST_SUMS).items()}
 
 
+def _margin(spec: BackwardSpec) -> int:
+    """The sums that a pass gives up to its options. These keep the defaults from spilling under ptxas 12.8 and 13."""
+    # On mma.sync a packed sequence's bounds take registers too, and a cap makes everything else live for longer.
+    demands = spec.score_arrays + (bool(spec.sequences.cu_seqlens_q) and not spec.on_wgmma)
+    demands += 2 * (spec.scores.softcap and demands > 0)
+    margins = (0, 0, 16, 16, 32) if spec.on_wgmma else (0, 16, 16, 32)
+    return margins[min(demands, len(margins) - 1)]
+
+
 def _fits(spec: BackwardSpec) -> bool:
     """Whether the pass leaves enough registers and shared memory."""
-    return all(_pass_needs(spec, _ROOMY_SUMS - _OPTION_SUMS * spec.reads_each_score).values())
+    return all(_pass_needs(spec, _ROOMY_SUMS - _margin(spec)).values())
 
 
 def _steps_for(rows: int, least: int) -> list[int]:
@@ -90,7 +100,7 @@ def _steps_for(rows: int, least: int) -> list[int]:
 
 
 def _tilings(task: BackwardTask, variant: str) -> Iterator[BackwardConfig]:
-    """All that fit, best first. Each has the most stages that it has room for."""
+    """All that fit, best first. Each takes whole steps if it can, and the most stages that it has room for."""
     on_wgmma = variant == "wgmma"
     columns = sum(map(passes(task, BackwardConfig(variant))[0].columns, ("dk", "dv")))
     choices = itertools.product(
@@ -101,8 +111,8 @@ def _tilings(task: BackwardTask, variant: str) -> Iterator[BackwardConfig]:
     )
     for separate_dv, warps, separate_dq, step in choices:
         config = BackwardConfig(variant, warps, step, separate_dq=separate_dq, separate_dv=separate_dv)
-        rest = itertools.product(_steps_for(mean_keys(task), 32), (3, 2) if on_wgmma else (2,))
-        configs = (replace(config, key_step=key_step, stages=stages) for key_step, stages in rest)
+        rest = itertools.product((False, True), _steps_for(mean_keys(task), 32), (3, 2) if on_wgmma else (2,))
+        configs = (replace(config, half_steps=half, key_step=keys, stages=stages) for half, keys, stages in rest)
         yield from itertools.islice((own for own in configs if all(map(_fits, passes(task, own)))), 1)
     yield BackwardConfig(variant, 4, STEPS[-1], STEPS[-1], separate_dq=True, separate_dv=True)
 
@@ -148,6 +158,7 @@ def backward_candidates(task: BackwardTask, default: BackwardConfig) -> Iterator
     for splits in {1, default.splits * 2, task.group} - {default.splits}:
         yield replace(default, splits=splits)
     yield replace(default, stages=5 - default.stages)
+    yield replace(default, half_steps=not default.half_steps)
     for config in _tilings(task, default.variant):
         if config.separate_dv == default.separate_dv and 2 * config.query_step >= default.query_step:
             yield replace(config, splits=default.splits)

@@ -17,6 +17,7 @@ def backward_knobs(task: BackwardTask, config: BackwardConfig) -> Knobs:
             Knob("query_step", _STEPS),
             Knob("key_step", _STEPS),
             Knob("stages", range(2, 9)),
+            Knob("half_steps", SWITCH),
             Knob("separate_dq", SWITCH),
             Knob("separate_dv", SWITCH),
             Knob("splits", range(1, 1025)),

@@ -32,12 +32,13 @@ def passes(task: BackwardTask, config: BackwardConfig) -> list[BackwardSpec]:
         step=config.query_step,
         stages=config.stages,
         tile_queries=config.query_step,
+        half_steps=config.half_steps,
         is_fused=config.variant in FUSED,
         on_wgmma=config.variant == "wgmma",
         splits_group=config.splits > 1,
     )
     dv = replace(first, gradients=("dv",))
-    dq = replace(first, gradients=("dq",), step=config.key_step, splits_group=False)
+    dq = replace(first, gradients=("dq",), step=config.key_step, half_steps=False, splits_group=False)
     return [first, *[dv] * config.separate_dv, *[dq] * config.separate_dq]
 
 

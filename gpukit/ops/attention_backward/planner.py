@@ -21,6 +21,7 @@ from gpukit.ops.problem import require
 from gpukit.ops.variants import Variant, VariantTable
 from gpukit.plan import AddressOf, Argument, Plan
 from gpukit.tensor_maps import TensorMap
+from gpukit.tiles.reg import MMA_M
 from gpukit.tiles.tma import panel_map
 
 _OUTPUTS = ("dq", "dk", "dv", "dbias", "dsinks")
@@ -84,7 +85,7 @@ def _redirected(task: BackwardTask, config: BackwardConfig) -> tuple[list[Plan],
             before.append(prepared)
             after.append(summed)
     if task.has_dbias:
-        cleared, views["dbias"], rounded = dbias_sums(task)
+        cleared, views["dbias"], rounded = dbias_sums(task, (config.query_step, config.warps * MMA_M))
         before.append(cleared)
         after.append(rounded)
     return before, views, after

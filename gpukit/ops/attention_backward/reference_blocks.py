@@ -117,7 +117,8 @@ class KeyHead:
 
         scores = largest("q") * largest("k") * problem.head_dim * max(2 * abs(problem.score_scale), 1)
         gradients = largest("do") * (largest("v") + largest("o")) * problem.v_dim + largest("dlse")
-        return not scores + gradients < largest_finite(problem.dtype.accumulator)
+        has_nan_lse = bool(np.isnan(self.inputs["lse"][by_query]).any())
+        return has_nan_lse or not scores + gradients < largest_finite(problem.dtype.accumulator)
 
     def blocks(self, queries: slice, keys: slice, every_query: bool) -> Iterator[ScoreBlock]:
         """The visible scores of these queries. With `every_query`, also the others' scores of these keys."""

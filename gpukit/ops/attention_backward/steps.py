@@ -12,7 +12,7 @@ from gpukit.ops.attention_backward.kernels.row_terms import PREPARE_WARPS, prepa
 from gpukit.ops.attention_backward.kernels.spec import TERMS, BackwardSpec
 from gpukit.ops.attention_backward.lowering import by_query_tiles, head_tiles
 from gpukit.plan import AddressOf, Argument, Plan
-from gpukit.sizes import ceil_div, larger
+from gpukit.sizes import ceil_div, larger, round_up
 from gpukit.targets import VECTOR_BYTES, WARP, Target
 from gpukit.tiles.indexing import Divisor
 
@@ -50,20 +50,31 @@ def zeroed(target: Target, name: str, layout: Layout) -> tuple[Plan, BufferView]
     return Plan((launch,), {name: vectors * VECTOR_BYTES}), BufferView(AddressOf(name), layout)
 
 
-def dbias_sums(task: BackwardTask) -> tuple[Plan, BufferView, Plan]:
-    """A plan that clears the sums, their view as the scores, and a plan that rounds them to dbias."""
-    dbias = task.layouts["dbias"]
-    shape = tuple(extent if stride else 1 for extent, stride in zip(dbias.shape, dbias.strides, strict=True))
-    cleared, own = zeroed(task.target, "dbias_sums", Layout.dense(task.dtype.accumulator, shape))
-    rounded = plan_sum("round_dbias", task.target, own, BufferView(AddressOf("dbias"), replace(dbias, shape=shape)))
-    return cleared, replace(own, layout=own.layout.broadcast(dbias.shape)), rounded
+def dbias_sums(task: BackwardTask, tile: tuple[int, int] = (1, 1)) -> tuple[Plan, BufferView, Plan]:
+    """A plan that clears the sums, their view as the scores, and a plan that rounds them to dbias.
+
+    Their queries and keys are padded to whole tiles.
+    """
+    dbias = _without_repeats(task.layouts["dbias"])
+    shape = [extent if extent == 1 else round_up(extent, own) for extent, own in zip(dbias.shape, (1, 1, *tile), strict=True)]
+    padded = Layout.dense(task.dtype.accumulator, shape)
+    cleared, whole = zeroed(task.target, "dbias_sums", padded)
+    strides = tuple(0 if extent == 1 else stride for extent, stride in zip(shape, padded.strides, strict=True))
+    terms = replace(whole, layout=replace(padded, shape=dbias.shape))
+    rounded = plan_sum("round_dbias", task.target, terms, BufferView(AddressOf("dbias"), dbias))
+    return cleared, replace(whole, layout=replace(padded, shape=task.layouts["dbias"].shape, strides=strides)), rounded
+
+
+def _without_repeats(layout: Layout) -> Layout:
+    """Each broadcast axis gets an extent of 1."""
+    shape = tuple(extent if stride else 1 for extent, stride in zip(layout.shape, layout.strides, strict=True))
+    return replace(layout, shape=shape)
 
 
 def plan_zeros(task: BackwardTask, name: str) -> Plan:
     """Fills an output with the sum of no terms."""
-    result = task.layouts[name]
-    shape = tuple(extent if stride else 1 for extent, stride in zip(result.shape, result.strides, strict=True))
-    layout = replace(result, shape=(*shape, 0), strides=(*result.strides, 0))
+    result = _without_repeats(task.layouts[name])
+    layout = replace(result, shape=(*result.shape, 0), strides=(*result.strides, 0))
     cleared, nothing = zeroed(task.target, "no_terms", Layout.dense(task.dtype.accumulator, (1,)))
     terms = replace(nothing, layout=nothing.layout.broadcast(layout.shape))
     return cleared + plan_sum(f"zero_{name}", task.target, terms, BufferView(AddressOf(name), layout))

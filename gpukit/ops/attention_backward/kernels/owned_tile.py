@@ -98,7 +98,9 @@ class OwnedTile:
         assert self.spec.mask
         mask = k.input("mask", UNSIGNED[self.spec.mask.dtype.size], "nonzero takes part")
         row = self.sequence.queries.of_head(k, "mask", mask, self.first_query_head).start
-        return (row + scaled(key, stride(k, "mask", "column"))).load_vector(1, key < self.in_use).nonzero()[0]
+        return (
+            (row + scaled(key, stride(k, "mask", "column"))).load_vector(1, key < self.sequence.keys.count).nonzero()[0]
+        )
 
 
 class StreamStep(NamedTuple):
@@ -116,7 +118,7 @@ class StreamWalk:
         self._tile = tile
         start, self.stop = tile.band.keys_of(tile.first_row, tile.last_row(tile.first_row, spec.rows))
         has_steps = (tile.first_row < tile.in_use) & (start < self.stop)
-        if spec.has_padding_mask:
+        if spec.has_padding_mask and spec.owns_keys:
             has_steps &= ~k.all_threads(~tile.passes_padding_mask(tile.first_row + k.thread % spec.rows))
         # Steps of queries start on whole tiles, as their row terms and the sums of dq do.
         self._start = (start.to(U32) // spec.step * spec.step).to(I32) if spec.owns_keys else start

@@ -26,17 +26,18 @@ from gpukit.tiles.smem import SmemTile, Swizzle
 FRAGMENT = 4
 
 
-def write_rows(target: SmemTile, first_row: Value, tile: RegTile) -> None:
+def write_rows(target: SmemTile, first_row: Value, tile: RegTile, first_column: int = 0) -> None:
     """A warp writes its 16 rows, of 16-bit elements, to shared memory."""
     k = target.k
     vectors = target.vectors
     for step in range(tile.shape[1] // mma_k(tile.dtype)):
         fragment = tile.fragment(0, step)
+        first = first_column // vectors.width + 2 * step
         if k.target.has(Feature.TMA):
-            stmatrix(vectors.at(first_row + k.lane % 16, k.lane // 16, across=2 * step), fragment)
+            stmatrix(vectors.at(first_row + k.lane % 16, k.lane // 16, across=first), fragment)
             continue
         for word, (across, down) in zip(fragment.words, itertools.product((0, 1), (0, 8)), strict=True):
-            vector = vectors.at(first_row + k.lane // QUAD, 0, down, 2 * step + across)
+            vector = vectors.at(first_row + k.lane // QUAD, 0, down, first + across)
             (vector + accumulator_first_column(k)).store(Vector(tile.dtype, 2, (word,)))
 
 

@@ -18,6 +18,7 @@ from gpukit.ops.attention_backward.kernels.spec import BackwardSpec
 from gpukit.ptx.builder import Built, Kernel
 from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.values import Value, select
+from gpukit.ptx.warp import shuffle
 from gpukit.targets import VECTOR_BYTES, WARP
 from gpukit.tiles.cp_async import CpAsyncPipeline, DeferredStore, load_tile, store_all
 from gpukit.tiles.mma import mma
@@ -35,48 +36,45 @@ def backward_sm80(spec: BackwardSpec) -> Built:
     k.phase("Fetch the block's own tiles, and the first steps")
     operands.load_owned()
     pipeline = operands.pipeline(walk)
-    s_left, dp_left = (operands.warp_rows(name) for name in spec.owned)
+    owned = [operands.warp_rows(name) for name in spec.owned]
     sums = {name: RegTile.zeros(k, (MMA_M, spec.columns(name))) for name in spec.kept_gradients}
     gradients = TileGradients(tile, k.warp)
+    ds_shape = spec.rows, spec.step
+    ds_tile = SmemTile.allocate(k, "ds_tile", spec.dtype, ds_shape, Swizzle.ROWS) if spec.adds_dq else None
     cursor = walk.cursor()
 
     with pipeline.steps(walk.count) as (_, stage):
         step = cursor.next()
-        s_right, dp_right = (operands.tiles[name].stage(stage) for name in spec.streamed)
-        terms = operands.terms(stage)
-        k.phase("S = Q K^T")
-        p = RegTile.undefined(k, (MMA_M, spec.step))
-        mma(p, s_left, s_right.T, accumulate=False)
-        gradients.weigh(p, step, terms)
-        if "dv" in sums:
-            k.phase("dV += P^T dO")
-            mma(sums["dv"], p.to(spec.dtype), dp_right, accumulate=True)
-        if spec.needs_ds:
-            k.phase("dP = dO V^T")
-            dp = RegTile.undefined(k, p.shape)
-            mma(dp, dp_left, dp_right.T, accumulate=False)
-            gradients.differentiate(dp, p, step, terms)
-            ds = RegTile.operand_a(k, spec.dtype, dp.shape)
-            ds.set(dp.to(spec.dtype))
-            k.phase("dK += dS^T Q" if spec.owns_keys else "dQ += dS K")
-            mma(sums[f"d{spec.owned[0]}"], ds, s_right, accumulate=True)
-        if spec.adds_dq:
-            _add_dq(tile, step, ds, operands.tiles["k"])
+        streamed = [operands.tiles[name].stage(stage) for name in spec.streamed]
+        for part in gradients.of_step(step, owned, streamed, operands.terms(stage)):
+            if part.ds and ds_tile:
+                write_rows(ds_tile, _unhoisted_warp(k) * MMA_M, part.ds, part.first)
+            if ds_tile and part.is_last:
+                k.barrier()  # if products came before it, ptxas would load their operands early, and spill
+            if part.p:
+                k.phase("dV += P^T dO")
+                mma(sums["dv"], part.p, part.streamed[1], accumulate=True)
+            if part.ds:
+                k.phase("dK += dS^T Q" if spec.owns_keys else "dQ += dS K")
+                mma(sums[f"d{spec.owned[0]}"], part.ds, part.streamed[0], accumulate=True)
+        if ds_tile:
+            _add_dq(tile, step, ds_tile, operands.tiles["k"])
 
     pipeline.drain()
     store_gradients(tile, k.warp, sums, operands.tiles)
     return k.finish()
 
 
-def _add_dq(tile: OwnedTile, step: StreamStep, ds: RegTile, keys: SmemTile) -> None:
-    """dQ sums over all the block's keys, so the warps first exchange their dS."""
+def _unhoisted_warp(k: Kernel) -> Value:
+    """ptxas would hold dQ's addresses through the whole loop, and spill. It cannot hoist them past a shuffle."""
+    return shuffle(k.warp, "idx", 0)
+
+
+def _add_dq(tile: OwnedTile, step: StreamStep, ds_tile: SmemTile, keys: SmemTile) -> None:
+    """dQ sums over all the block's keys, so it takes every warp's dS."""
     k = tile.k
-    spec = tile.spec
     k.phase("dQ += dS K, in global memory")
-    ds_tile = SmemTile.allocate(k, "ds_tile", spec.dtype, (spec.rows, spec.step), Swizzle.ROWS)
-    write_rows(ds_tile, k.warp * MMA_M, ds)
-    k.barrier()
-    own = DqSlice(tile, k.warp)
+    own = DqSlice(tile, _unhoisted_warp(k))
     dq = RegTile.undefined(k, own.shape)
     left = ds_tile.T.slice_rows(own.first_row, MMA_M)
     mma(dq, left, keys.slice_columns(own.first_column, own.shape[1]), accumulate=False)

@@ -1,7 +1,7 @@
 """The backward pass on wgmma, after FlashAttention-3 (Shah et al., 2024).
 
 The products are those of `sm80.py`. A producer thread loads the tiles by TMA, and each consumer warpgroup owns 64 rows.
-Each warp stages its part of dQ in shared memory, and adds it to global memory with one bulk reduction.
+`sm90_dq.py` has dQ's way to global memory.
 """
 
 from functools import cache
@@ -9,22 +9,24 @@ from functools import cache
 from gpukit.dtypes import F32, I32
 from gpukit.ops.attention_backward.kernels.gradients import StepTerms, TileGradients
 from gpukit.ops.attention_backward.kernels.owned_tile import OwnedTile, StreamStep, StreamWalk
-from gpukit.ops.attention_backward.kernels.results import FRAGMENT, DqSlice, fragments, store_gradients, write_rows
+from gpukit.ops.attention_backward.kernels.results import store_gradients
 from gpukit.ops.attention_backward.kernels.row_terms import padded_row, row_term
+from gpukit.ops.attention_backward.kernels.sm90_dq import DqPipeline
 from gpukit.ops.attention_backward.kernels.spec import BackwardSpec
 from gpukit.ptx import hopper
 from gpukit.ptx.builder import Built, Kernel
 from gpukit.ptx.hopper import MBarrier
 from gpukit.ptx.tensor_cores import wgmma_wait
 from gpukit.ptx.values import Value, maximum, minimum
-from gpukit.ptx.vectors import Vector
 from gpukit.targets import WARP, WARPGROUP
 from gpukit.tiles.mma import WGMMA_M, mma
 from gpukit.tiles.pipeline import Pipeline
 from gpukit.tiles.reg import MMA_M, RegTile
 from gpukit.tiles.roles import Roles
-from gpukit.tiles.smem import SmemTile, Swizzle
+from gpukit.tiles.smem import SmemTile
 from gpukit.tiles.tma import TmaLoad, zero_rows
+
+_LEAVES_ROOM = 160  # sums, up to which a consumer can read a mask or a bias and still leave the producer 40 registers
 
 
 @cache
@@ -33,25 +35,30 @@ def backward_sm90(spec: BackwardSpec) -> Built:
     tile = OwnedTile(k, spec, spec.owns_keys, spec.rows)
     walk = StreamWalk(tile)
     operands = _TmaOperands(tile, walk)
-    roles = Roles(k, [operands.owned, operands.steps], [load.descriptor for load in operands.loads.values()])
+    ds_shared = DqPipeline.barrier(k, spec)
+    descriptors = [load.descriptor for load in operands.loads.values()]
+    is_crowded = spec.score_arrays and spec.sums > _LEAVES_ROOM and max(spec.dim, spec.v_dim) <= 128
+    roles = Roles(k, [operands.owned, operands.steps], descriptors, "loads" if is_crowded else "indices")
 
     k.phase("Producer")
     with roles.producer():
         operands.load()
     with roles.consumer():
-        sums = _mainloop(tile, walk, operands, roles)
+        dq = ds_shared and DqPipeline(tile, operands.tiles["k"], roles, ds_shared)
+        sums = _mainloop(tile, walk, operands, roles, dq)
         roles.consumer_barrier()  # the other warps may still be reading this one's rows
         store_gradients(tile, roles.warp, sums, operands.tiles)
     return k.finish()
 
 
-def _mainloop(tile: OwnedTile, walk: StreamWalk, operands: "_TmaOperands", roles: Roles) -> dict[str, RegTile]:
+def _mainloop(
+    tile: OwnedTile, walk: StreamWalk, operands: "_TmaOperands", roles: Roles, dq: DqPipeline | None
+) -> dict[str, RegTile]:
     """A consumer's part. Returns the warp's rows of the gradients that the block owns."""
     k = tile.k
     spec = tile.spec
     sums = {name: RegTile.zeros(k, (MMA_M, spec.columns(name))) for name in spec.kept_gradients}
     gradients = TileGradients(tile, roles.warp)
-    dq = _DqAdder(tile, operands.tiles["k"], roles) if spec.adds_dq else None
     owned = operands.wait_for_owned(roles)
     cursor = walk.cursor()
 
@@ -59,88 +66,25 @@ def _mainloop(tile: OwnedTile, walk: StreamWalk, operands: "_TmaOperands", roles
         step = cursor.next()
         stage = operands.wait_for_step(step, roles)
         streamed = [operands.tiles[name].stage(stage) for name in spec.streamed]
-        p, ds = _weights_and_gradients(gradients, owned, streamed, step, operands.terms(stage))
-        if dq:
-            dq.share(ds, number)
-        if "dv" in sums:
-            k.phase("Start dV += P^T dO")
-            mma(sums["dv"], p, streamed[1], accumulate=True)
-        if spec.needs_ds:
-            k.phase("Start dK += dS^T Q" if spec.owns_keys else "Start dQ += dS K")
-            mma(sums[f"d{spec.owned[0]}"], ds, streamed[0], accumulate=True)
-        if dq:
-            dq.start(number)
-        wgmma_wait(k, pending=int(spec.adds_dq))
+        for part in gradients.of_step(step, owned, streamed, operands.terms(stage)):
+            if dq:
+                dq.share(part)
+            if part.p:
+                k.phase("Start dV += P^T dO")
+                mma(sums["dv"], part.p, part.streamed[1], accumulate=True)
+            if dq and part.is_last:
+                dq.start()
+            if part.ds:
+                k.phase("Start dK += dS^T Q" if spec.owns_keys else "Start dQ += dS K")
+                mma(sums[f"d{spec.owned[0]}"], part.ds, part.streamed[0], accumulate=True)
+            if dq and part.is_last:
+                dq.finish(pending=1, is_real=number > 0)
+                dq.remember(step)
+            wgmma_wait(k, pending=0)
         operands.steps.consumer_release(stage)
-        if dq:
-            dq.finish(step)
+    if dq:
+        dq.drain(is_real=walk.count > 0)
     return sums
-
-
-def _weights_and_gradients(
-    gradients: TileGradients, owned: list[SmemTile], streamed: list[SmemTile], step: StreamStep, terms: StepTerms
-) -> tuple[RegTile, RegTile]:
-    """P and dS, as left operands. The exponentials run while dP is still in flight."""
-    k = gradients.k
-    spec = gradients.spec
-    k.phase("Start S = Q K^T and dP = dO V^T")
-    s, dp = (RegTile.undefined(k, (MMA_M, spec.step)) for _ in range(2))
-    for product, left, right in zip((s, dp) if spec.needs_ds else (s,), owned, streamed, strict=False):
-        mma(product, left, right.slice_columns(0, left.shape[1]).T, accumulate=False)
-    overlaps = spec.needs_ds and not spec.scores.softcap  # there are no registers to hold a cap's derivatives
-    wgmma_wait(k, pending=int(overlaps))
-    gradients.weigh(s, step, terms)
-    if overlaps:
-        wgmma_wait(k, pending=0)
-
-    p, ds = (RegTile.operand_a(k, spec.dtype, s.shape) for _ in range(2))
-    if spec.needs_ds:
-        gradients.differentiate(dp, s, step, terms)
-        ds.set(dp.to(spec.dtype))
-    if "dv" in spec.gradients:
-        p.set(s.to(spec.dtype))
-    return p, ds
-
-
-class _DqAdder:
-    """dQ sums over all the block's keys, so the warpgroups exchange their dS. Two buffers take turns to hold it."""
-
-    def __init__(self, tile: OwnedTile, keys: SmemTile, roles: Roles) -> None:
-        self.k = k = tile.k
-        spec = tile.spec
-        self._roles = roles
-        self._slice = DqSlice(tile, roles.warp)
-        self._keys = keys.slice_columns(self._slice.first_column, spec.dq_slice_columns)
-        self._ds = SmemTile.allocate(k, "ds_tiles", spec.dtype, (spec.rows, spec.step), Swizzle.PANELS, spec.ds_stages)
-        self._dq = RegTile.undefined(k, self._slice.shape)
-        self._count = MMA_M * spec.dq_slice_columns
-        self._staged = k.shared("dq_staged", F32, spec.warps * self._count) + roles.warp * self._count
-
-    def _buffer(self, number: Value) -> SmemTile:
-        return self._ds.stage(number % self._ds.stages)
-
-    def share(self, ds: RegTile, number: Value) -> None:
-        write_rows(self._buffer(number), self._roles.warp * MMA_M, ds)
-        hopper.fence_proxy_async(self.k)
-
-    def start(self, number: Value) -> None:
-        self.k.phase("Start dQ = dS K, once every warp has shared its dS")
-        self._roles.consumer_barrier()
-        ds = self._buffer(number).T.slice_rows(self._slice.first_row // WGMMA_M * WGMMA_M, WGMMA_M)
-        mma(self._dq, ds, self._keys, accumulate=False)
-
-    def finish(self, step: StreamStep) -> None:
-        k = self.k
-        k.phase("Add dQ to global memory")
-        hopper.bulk_wait_read(k, pending=0)
-        k.warp_barrier()
-        wgmma_wait(k, pending=0)
-        for number, fragment in enumerate(fragments(self._dq)):
-            (self._staged + k.lane * FRAGMENT + number * FRAGMENT * WARP).store(Vector.pack(fragment, F32))
-        hopper.fence_proxy_async(k)
-        k.warp_barrier()
-        with k.when(hopper.elect(k)):
-            hopper.bulk_add(self._slice.sums(step), self._staged, self._count)
 
 
 class _TmaOperands:

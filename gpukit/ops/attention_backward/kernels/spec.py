@@ -22,6 +22,7 @@ class BackwardSpec(TaskSpec):
     step: int  # rows of the other side
     stages: int
     tile_queries: int  # each sequence's row terms are padded to a multiple of this
+    half_steps: bool = False
     is_fused: bool = False
     on_wgmma: bool = False
     splits_group: bool = False  # whether several blocks share a key head's query heads, and each stores a part
@@ -75,13 +76,12 @@ class BackwardSpec(TaskSpec):
 
     @property
     def has_padding_mask(self) -> bool:
-        """Whether each of a block's keys is either hidden from all its steps, or from none."""
-        return self.owns_keys and self.mask is not None and not self.mask.per_query
+        """Whether the mask is the same for all the queries of a key head."""
+        return self.mask is not None and not self.mask.per_query
 
     @property
-    def reads_each_score(self) -> bool:
-        """Whether every score has an element in global memory."""
-        return self.scores.bias is not None or (self.mask is not None and not self.has_padding_mask)
+    def has_full_mask(self) -> bool:
+        return self.mask is not None and self.mask.per_query
 
     @property
     def lse_in_base_2(self) -> bool:
@@ -114,11 +114,22 @@ class BackwardSpec(TaskSpec):
         return self._padded(ceil_div(self.dim, self.dq_slices))
 
     @property
+    def part(self) -> int:
+        """The columns of S and dP that a warp holds at once."""
+        return self.step // 2 if self.half_steps else self.step
+
+    @property
     def sums(self) -> int:
-        """The most accumulators that a thread holds at once."""
+        """The most registers that a thread's tiles take at once."""
         kept = sum(map(self.columns, self.kept_gradients))
-        in_a_step = max(self.step * (1 + self.needs_ds), self.step + self.dq_slice_columns if self.adds_dq else 0)
-        return MMA_M * (kept + in_a_step) // WARP
+        tiles = 1 + self.needs_ds * (1 + self.scores.softcap)  # S, dP and the cap's derivatives
+        for_dq = self.part + self.dq_slice_columns if self.adds_dq else 0  # P and dS are then packed in pairs
+        return MMA_M * (kept + max(self.part * tiles, for_dq)) // WARP
+
+    @property
+    def score_arrays(self) -> int:
+        """How many have an element for each score in global memory."""
+        return bool(self.scores.bias) + self.has_full_mask + ("dbias" in self.gradients)
 
     @property
     def shared_bytes(self) -> int:
@@ -132,7 +143,7 @@ class BackwardSpec(TaskSpec):
 
     @property
     def ds_stages(self) -> int:
-        return 2 if self.on_wgmma else 1
+        return 3 if self.on_wgmma else 1
 
     @property
     def name(self) -> str:
