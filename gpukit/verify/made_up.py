@@ -28,10 +28,18 @@ class Operands:
     is_random: bool = True  # false if any of the op's main inputs is the user's
 
     @classmethod
-    def of(cls, problem: AnyProblem, given: Arrays, seed: int = 0, layouts: Mapping[str, Layout] = {}) -> "Operands":
+    def of(
+        cls,
+        problem: AnyProblem,
+        given: Arrays,
+        seed: int = 0,
+        layouts: Mapping[str, Layout] = {},
+        offsets: Mapping[str, float] = {},
+    ) -> "Operands":
         """`given` may hold outputs too. Those and in-place operands are written where they are.
 
         The other operands are made up, with the problem's own layouts unless `layouts` has others.
+        `offsets` are added to them.
         """
         users = given_buffers(problem, given)
         buffers = {}
@@ -40,7 +48,10 @@ class Operands:
                 buffers[name] = users[name]
             else:
                 operand = replace(operand, layout=layouts.get(name, operand.layout))
-                buffers[name] = operand_buffer(_made_up(name, operand, seed, period), operand, GUARD_BYTES)
+                array = _made_up(name, operand, seed, period)
+                if name in offsets:
+                    array += array.dtype.type(offsets[name])
+                buffers[name] = operand_buffer(array, operand, GUARD_BYTES)
         buffers |= users  # an optional input need not be among the problem's operands
         is_random = given.keys().isdisjoint(problem.inputs)
         if absent := [name for name in problem.derived_inputs if name not in users]:

@@ -98,10 +98,7 @@ class Probe(Verifier):
         kept = {name: allocate(layouts[name]) for name in given if name in problem.side_inputs}
         for name, array in kept.items():
             array[...] = given[name]
-        operands = Operands.of(problem, kept, seed, layouts)
-        for name, offset in problem.probe_offsets().items():
-            array = operands.buffers[name].array
-            array += array.dtype.type(offset)
+        operands = Operands.of(problem, kept, seed, layouts, problem.probe_offsets())
         rng = np.random.default_rng(seed)
         if savings.spacing > 1:
             _thin_out(operands, problem.sparse_axis(), savings.spacing, rng)

@@ -117,6 +117,8 @@ BACKWARD_FENCES = setup_fence("backward_sm90") | {
     ("wgmma.fence.sync.aligned", "_mainloop > _warpgroup_product"): "dV's fence covers dK",
     ("wgmma.fence.sync.aligned", "start > _warpgroup_product"): "and dQ too",
     ("wgmma.commit_group.sync.aligned", "_mainloop > _warpgroup_product"): "one wait covers dV and dK",
+    ("fence.proxy.async.shared::cta", "_publish"): "the first one: nothing uses the product of those zeros",
+    ("bar.warp.sync", "_publish"): "likewise",
 }
 IN_TWO_PARTS = {"tile": Tile(16, 32, 32, 2, 16, 16), "splits": 2}
 NOT_STAGED = {("bar.sync", "gemm_sm80 > _consumer_wait"): "the last one: the parts have shared memory of their own"}
@@ -167,7 +169,7 @@ KERNELS = [
     case("attention-backward", dtype="f32", **FEW_SCORES, **CAPPED, variant="unfused").noting(borrowed=True),
     case("attention-backward", dtype="f32", **FEW_PACKED, **CAPPED, variant="simt"),
     case("attention-backward", kv_heads=1, seq=40, seq_kv=70, head_dim=16, causal=True),
-    case("attention-backward", heads=1, seq=200, seq_kv=130, head_dim=16, kv_len=(100,), variant="wgmma").noting(
+    case("attention-backward", heads=1, seq=130, seq_kv=70, head_dim=8, kv_len=(68,), variant="wgmma").noting(
         spare=BACKWARD_FENCES, config={"query_step": 64, "stages": 2}
     ),
     case("matmul", m=13, n=11, k=5, variant="naive"),

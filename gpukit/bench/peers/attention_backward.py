@@ -1,14 +1,11 @@
 """The backward pass of each fused back end of PyTorch's attention. Its forward pass runs once, and is not timed."""
 
 import functools
-from dataclasses import fields
 from typing import Any
 
 from gpukit.bench.peers import attention
 from gpukit.bench.peers.libraries import TORCH, Peer, PeerCall, Prepare, Tensors
 from gpukit.errors import UnsupportedError
-from gpukit.ops.attention.common import AttentionProblem
-from gpukit.ops.attention.problem import Attention
 from gpukit.ops.attention_backward.problem import AttentionBackward
 
 _SAVE_AN_LSE = ("flash", "cudnn", "efficient")
@@ -19,7 +16,6 @@ def _backward(torch: Any, problem: AttentionBackward, tensors: Tensors, forward:
         raise UnsupportedError("it is not compared with dlse, return_dsinks or deterministic")
     names = ["q", "k", "v", *["bias"] * problem.return_dbias]
     leaves = {name: tensors[name].detach().requires_grad_() for name in names}
-    options = {field.name: getattr(problem, field.name) for field in fields(AttentionProblem)}
     saved = []
 
     def save(tensor: Any) -> Any:
@@ -27,7 +23,7 @@ def _backward(torch: Any, problem: AttentionBackward, tensors: Tensors, forward:
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
-        o = forward(torch, Attention(**options), {**tensors, **leaves})()["o"]
+        o = forward(torch, problem.forward, {**tensors, **leaves})()["o"]
     _replace_results(o.data, saved, tensors)
 
     def work() -> Tensors:

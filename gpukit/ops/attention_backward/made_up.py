@@ -40,9 +40,10 @@ def _attend(problem: AttentionProblem[Any], head: HeadInputs, sample: int) -> tu
     scores = np.where(head.visibility.of(keys), scores + np.log(step), -np.inf)
     sinks = np.full((*q.shape[:2], 1), -np.inf) if head.scoring.sinks is None else head.scoring.sinks
     largest = np.maximum(scores.max(axis=2, keepdims=True, initial=-np.inf), sinks)
-    if step > 1:  # the sample may miss the few keys that count, as under ALiBi, and their weights would overflow
-        sinks = np.maximum(sinks, 0)
-        largest = np.maximum(largest, 0)
+    if step > 1:  # where the sample may have missed the keys that count, their weights must not overflow
+        floor = np.where(problem.alibi | (largest == -np.inf), 0, -np.inf)
+        sinks = np.maximum(sinks, floor)
+        largest = np.maximum(largest, floor)
     largest[largest == -np.inf] = 0
     weights = np.exp(scores - largest)
     total = weights.sum(axis=2, keepdims=True) + np.exp(sinks - largest)

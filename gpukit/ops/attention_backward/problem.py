@@ -1,13 +1,14 @@
 """The gradients of attention's inputs, from the gradient of its output and from the forward pass's results."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from gpukit.dtypes import F32, DType, dtype_of
 from gpukit.errors import InputError
 from gpukit.layouts import Layout, Layouts
 from gpukit.ops.attention.common import AttentionProblem
+from gpukit.ops.attention.problem import Attention
 from gpukit.ops.attention_backward.config import BackwardConfig, BackwardTask
 from gpukit.ops.attention_backward.heuristics import backward_candidates, slow_path
 from gpukit.ops.attention_backward.knobs import backward_knobs
@@ -72,6 +73,11 @@ class AttentionBackward(AttentionProblem[BackwardConfig]):
         if "bias" in shapes:
             settled["bias_spans"] = tuple(extent != 1 for extent in shapes["bias"])
         return settled | ({"dlse": True} if "dlse" in shapes else {})
+
+    @property
+    def forward(self) -> Attention:
+        """The problem that gives o."""
+        return Attention(**{field.name: getattr(self, field.name) for field in fields(AttentionProblem)})
 
     @property
     def _summed_axes(self) -> tuple[int, ...]:
@@ -169,6 +175,10 @@ class AttentionBackward(AttentionProblem[BackwardConfig]):
         if self.return_dsinks:
             references["dsinks"] = dsinks_reference(self, inputs, *self.output_box("dsinks", box))
         return references
+
+    def probe_offsets(self) -> dict[str, float]:
+        """Only a cap needs one. A part of Q K^T that is lost for a few keys shows in their own gradients."""
+        return self.forward.probe_offsets() if self.softcap else {}
 
     def free_axes(self) -> list[FreeAxis]:
         heads = dict.fromkeys(_BY_QUERY + _BY_KEY, 1) | dict.fromkeys(("mask", "bias", "dbias"), -3)

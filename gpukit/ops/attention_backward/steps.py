@@ -56,7 +56,9 @@ def dbias_sums(task: BackwardTask, tile: tuple[int, int] = (1, 1)) -> tuple[Plan
     Their queries and keys are padded to whole tiles.
     """
     dbias = _without_repeats(task.layouts["dbias"])
-    shape = [extent if extent == 1 else round_up(extent, own) for extent, own in zip(dbias.shape, (1, 1, *tile), strict=True)]
+    shape = [
+        extent if extent == 1 else round_up(extent, own) for extent, own in zip(dbias.shape, (1, 1, *tile), strict=True)
+    ]
     padded = Layout.dense(task.dtype.accumulator, shape)
     cleared, whole = zeroed(task.target, "dbias_sums", padded)
     strides = tuple(0 if extent == 1 else stride for extent, stride in zip(shape, padded.strides, strict=True))

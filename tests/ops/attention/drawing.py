@@ -19,7 +19,7 @@ def _chance(rng, share):
     return rng.random() < share
 
 
-def _options(rng):
+def draw_options(rng):
     options = {"return_lse": True, "scale": pick(rng, None, None, 0.3, -0.2)}
     options |= pick(rng, {}, {"causal": True}, {"causal": True}, {"causal": True, "causal_align": "top-left"})
     options |= {"window": pick(rng, 1, 5, 40, 100)} if _chance(rng, 0.3) else {}
@@ -127,7 +127,7 @@ def draw_job(seed, variant):
     arrays = draw_arrays(rng, variant, dtype.numpy)
     while not arrays["k"].size or not arrays["q"].size:
         arrays = draw_arrays(rng, variant, dtype.numpy)
-    job = job_for("attention", arrays, None, variant, arch, **_options(rng))
+    job = job_for("attention", arrays, None, variant, arch, **draw_options(rng))
     job = with_sms(job, pick(rng, 1, 3, 5))
     config = replace(job.config, **_changes(rng, variant, job.problem.keys, arch))
     return checked(Job.unplanned(job.problem, job.target, config, job.layouts)), arrays

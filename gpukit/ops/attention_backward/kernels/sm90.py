@@ -80,6 +80,9 @@ def _mainloop(
             if dq and part.is_last:
                 dq.finish(pending=1, is_real=number > 0)
                 dq.remember(step)
+            elif spec.streamed_terms and part.is_last:  # one lane will release them to the TMA. `finish` does this too
+                hopper.fence_proxy_async(k)
+                k.warp_barrier()
             wgmma_wait(k, pending=0)
         operands.steps.consumer_release(stage)
     if dq:

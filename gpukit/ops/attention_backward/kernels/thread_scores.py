@@ -57,7 +57,9 @@ class ThreadScores:
         biases: list[Iterable[Value | None]] = []
         for index, words in enumerate(self._visible(step)):
             elements = self.elements("bias", self.k.input("bias", dtype), index, step)
-            row = (element.load(seen, -math.inf) for seen, element in zip(self._own_bits(words), elements, strict=False))
+            row = (
+                element.load(seen, -math.inf) for seen, element in zip(self._own_bits(words), elements, strict=False)
+            )
             biases.append([bias.to(F32) if dtype.size > F32.size else bias for bias in row])
         return biases
 
