@@ -42,6 +42,7 @@ class Operand:
     role: Literal["input", "output", "in-place"] = "input"
     draw: "Distribution | None" = None  # for made-up elements that should not be standard normal
     make: "Maker | None" = None  # for made-up contents that have a structure, such as a mask's
+    factors: Callable[[], Array] | None = None  # that broadcast to made-up elements, and multiply them
 
 
 class OperandError(InputError):

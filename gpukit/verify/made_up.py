@@ -96,6 +96,8 @@ def _made_up(name: str, operand: Operand, seed: int, period: int) -> Array:
     drawn = operand.draw(generator, count) if operand.draw else None
     values = _random(generator, layout.dtype, count) if drawn is None else drawn.astype(layout.dtype.numpy)
     array[...] = np.resize(values, layout.count).reshape(layout.shape)
+    if operand.factors:
+        array *= operand.factors().astype(array.dtype)
     return array
 
 

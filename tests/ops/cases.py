@@ -291,6 +291,8 @@ CROWDED = [
     case("attention", head_dim=120, **LIMITS),
     case("attention", head_dim=48, seq_kv=255, mask="random", scale=-1.0, **LIMITS),
     case("attention", head_dim=248, seq=16, seq_kv=255, mask="random", **LIMITS),
+    case("attention-backward", head_dim=128, heads=1),
+    case("attention-backward", head_dim=128, heads=1, cu_seqlens_q=(0, 256), cu_seqlens_kv=(0, 256), causal=True),
     case("matmul", dtype="f64", m=3, n=4095, k=1001),
     case("matmul", dtype="f16", m=8192, n=50257, k=768, trans_b=True),
     case("matmul", dtype="f64", m=4096, n=4096, k=4096, bias=True, activation="gelu-tanh"),

@@ -66,7 +66,7 @@ def _values(problem, inputs, box):
         return next(iter(problem.reference(inputs, box).values())).values.astype(np.float64)
 
 
-def _as_tf32(array):
+def as_tf32(array):
     if array.dtype != np.float32:
         return array
     return ((array.view(np.uint32) + 0x1000) & 0xFFFF_E000).view(np.float32)
@@ -173,7 +173,7 @@ def mutants(problem, inputs, box, rng):
         value = getattr(problem, name) or problem.head_dim**-0.5
         yield f"{name} 2% off", _values(replace(problem, **{name: value * 1.02}), inputs, box)
     if problem.dtype is F32 and getattr(problem, "precision", "full") == "full":
-        yield "tf32", _values(problem, {name: _as_tf32(array) for name, array in inputs.items()}, box)
+        yield "tf32", _values(problem, {name: as_tf32(array) for name, array in inputs.items()}, box)
     tiles = {
         Contracting: _contraction_tiles,
         FusedContracting: _epilogue_faults,

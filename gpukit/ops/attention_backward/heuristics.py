@@ -21,6 +21,7 @@ STEPS = (128, 96, 64, 48, 32, 16)
 
 _ROOMY_SUMS = 192  # which leave enough registers for the rest
 _MOST_KEPT_COLUMNS = 320  # of dk and dv together
+_ONE_PASS_DIM = 128
 _BARRIER_BYTES = 256
 _BLOCK_STEPS = 4  # the steps that a block's start and end take as long as, by estimate
 _PART_STEPS = 4  # likewise, for storing and summing its parts
@@ -56,6 +57,11 @@ def slow_path(task: BackwardTask, config: BackwardConfig) -> str | None:
         return need and f"{how}, since the fused kernels need {need}"
     if staged := staged_operands(task, config):
         return f"it copies {' and '.join(staged)}, whose rows the kernel cannot address as aligned vectors"
+    first, *others = passes(task, config)
+    if first.score_arrays:
+        return "it moves a bias, its gradient or a mask with a row for each query, one element at a time"
+    if others and not task.deterministic and max(task.dim, task.v_dim) > _ONE_PASS_DIM:
+        return f"it makes the scores in each of {1 + len(others)} passes, since its head dims leave no room for one"
     return None
 
 
@@ -82,9 +88,9 @@ def config_needs(task: BackwardTask, config: BackwardConfig) -> dict[str, bool]:
 
 def _margin(spec: BackwardSpec) -> int:
     """The sums that a pass gives up to its options. These keep the defaults from spilling under ptxas 12.8 and 13."""
-    # On mma.sync a packed sequence's bounds take registers too, and a cap makes everything else live for longer.
     demands = spec.score_arrays + (bool(spec.sequences.cu_seqlens_q) and not spec.on_wgmma)
-    demands += 2 * (spec.scores.softcap and demands > 0)
+    if demands:  # these fit well enough alone
+        demands += 2 * spec.scores.softcap + spec.has_padding_mask
     margins = (0, 0, 16, 16, 32) if spec.on_wgmma else (0, 16, 16, 32)
     return margins[min(demands, len(margins) - 1)]
 
@@ -111,7 +117,8 @@ def _tilings(task: BackwardTask, variant: str) -> Iterator[BackwardConfig]:
     )
     for separate_dv, warps, separate_dq, step in choices:
         config = BackwardConfig(variant, warps, step, separate_dq=separate_dq, separate_dv=separate_dv)
-        rest = itertools.product((False, True), _steps_for(mean_keys(task), 32), (3, 2) if on_wgmma else (2,))
+        halves = (False,) if separate_dq else (False, True)  # only dq's product needs a long step
+        rest = itertools.product(halves, _steps_for(mean_keys(task), 32), (3, 2) if on_wgmma else (2,))
         configs = (replace(config, half_steps=half, key_step=keys, stages=stages) for half, keys, stages in rest)
         yield from itertools.islice((own for own in configs if all(map(_fits, passes(task, own)))), 1)
     yield BackwardConfig(variant, 4, STEPS[-1], STEPS[-1], separate_dq=True, separate_dv=True)

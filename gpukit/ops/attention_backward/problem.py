@@ -1,10 +1,12 @@
 """The gradients of attention's inputs, from the gradient of its output and from the forward pass's results."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from gpukit.dtypes import F32, DType, dtype_of
+import numpy as np
+
+from gpukit.dtypes import F32, Array, DType, dtype_of
 from gpukit.errors import InputError
 from gpukit.layouts import Layout, Layouts
 from gpukit.ops.attention.common import AttentionProblem
@@ -92,12 +94,26 @@ class AttentionBackward(AttentionProblem[BackwardConfig]):
         if self.bias:
             shape = [1 if axis in self._summed_axes else self.scores_shape[axis] for axis in range(4)]
             inputs["bias"] = Operand(Layout.dense(self.bias_dtype or self.dtype, shape[4 - len(self.bias_spans) :]))
-        operands = {"do": like_o, **inputs, "o": like_o, "lse": per_query} | ({"dlse": per_query} if self.dlse else {})
+        do = replace(like_o, factors=self._do_factors) if self.causal else like_o
+        operands = {"do": do, **inputs, "o": like_o, "lse": per_query} | ({"dlse": per_query} if self.dlse else {})
         for name in ("q", "k", "v", *["bias"] * self.return_dbias):
             operands[f"d{name}"] = Operand(inputs[name].layout, "output")
         if self.return_dsinks:
             operands["dsinks"] = Operand(Layout.dense(self.sinks_dtype, [self.heads]), "output")
         return operands
+
+    def _do_factors(self) -> Array:
+        """A made-up do grows with the keys that its query sees, in powers of two.
+
+        Otherwise the first queries, whose weights are large, would hide the others' terms in dk and dv.
+        """
+        seen = [np.zeros(0)]
+        for queries, keys in self._lengths():
+            start, end = (np.clip(np.arange(queries) + reach, 0, keys) for reach in self._reach(queries, keys))
+            seen.append(np.maximum(end - start, 1))
+        counts = np.concatenate(seen)
+        factors: Array = np.exp2(np.ceil(np.log2(counts / counts.max(initial=1))))
+        return factors.reshape((-1, 1, 1) if self.packed else (len(seen) - 1, 1, self.seq, 1))
 
     def derive(self, inputs: Arrays, is_random: bool) -> Arrays:
         return forward_results(self, inputs, may_estimate=is_random)

@@ -22,11 +22,12 @@ from gpukit.targets import WARP, WARPGROUP
 from gpukit.tiles.mma import WGMMA_M, mma
 from gpukit.tiles.pipeline import Pipeline
 from gpukit.tiles.reg import MMA_M, RegTile
-from gpukit.tiles.roles import Roles
+from gpukit.tiles.roles import ProducerWork, Roles
 from gpukit.tiles.smem import SmemTile
 from gpukit.tiles.tma import TmaLoad, zero_rows
 
-_LEAVES_ROOM = 160  # sums, up to which a consumer can read a mask or a bias and still leave the producer 40 registers
+_FEW_SUMS = 160
+_FEW_COLUMNS = 128
 
 
 @cache
@@ -37,18 +38,23 @@ def backward_sm90(spec: BackwardSpec) -> Built:
     operands = _TmaOperands(tile, walk)
     ds_shared = DqPipeline.barrier(k, spec)
     descriptors = [load.descriptor for load in operands.loads.values()]
-    is_crowded = spec.score_arrays and spec.sums > _LEAVES_ROOM and max(spec.dim, spec.v_dim) <= 128
-    roles = Roles(k, [operands.owned, operands.steps], descriptors, "loads" if is_crowded else "indices")
+    roles = Roles(k, [operands.owned, operands.steps], descriptors, _producer_work(spec))
 
     k.phase("Producer")
     with roles.producer():
         operands.load()
     with roles.consumer():
-        dq = ds_shared and DqPipeline(tile, operands.tiles["k"], roles, ds_shared)
+        dq = DqPipeline(tile, operands.tiles["k"], roles, ds_shared) if ds_shared else None
         sums = _mainloop(tile, walk, operands, roles, dq)
         roles.consumer_barrier()  # the other warps may still be reading this one's rows
         store_gradients(tile, roles.warp, sums, operands.tiles)
     return k.finish()
+
+
+def _producer_work(spec: BackwardSpec) -> ProducerWork:
+    """The producer gives up most registers where the consumers are short of them, and its own loop is simple."""
+    is_simple = max(spec.dim, spec.v_dim) <= _FEW_COLUMNS and not spec.sequences.cu_seqlens_q
+    return "loads" if is_simple and spec.sums > _FEW_SUMS else "indices"
 
 
 def _mainloop(
