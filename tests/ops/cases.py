@@ -85,6 +85,7 @@ LACKS = r"(bf16 arithmetic|a bf16 result) needs sm_80|the \w+ variant needs (f16
 # One for each kernel and each path through it, with several blocks, every loop and ring wrapped, and a tail.
 # They are run with the warps in every order, with every tuning candidate, and with each barrier and wait deleted.
 # `spare` lists the deletions that change nothing, by opcode and the function that emits it, with the reason.
+# A number goes before the reason if there are several such lines.
 # `tuned=False` skips the candidates, where another case has the same ones.
 # `borrowed=True` skips the deletions, where the barriers are those of other cases' kernels.
 # `config` changes the default's, to reach with a small problem what only a large one would get.
@@ -103,11 +104,27 @@ FENCES = setup_fence("attention_sm90") | {
     ("mbarrier.arrive.shared::cta.b64", "_keep_exponentials_before_wait > consumer_release"): "see its docstring",
     ("bar.sync", "attention_sm90 > _barrier"): "it only keeps the block from ending with a barrier half full",
 }
-LAST_COPIES = {
-    (f"cp.async.{step}_group", "_gathering_producer"): "the simulator has ended the copies at their mbarrier"
-    for step in ("commit", "wait")
-}
+
+
+def last_copies(producer):
+    reason = "the simulator has ended the copies at their mbarrier"
+    return {(f"cp.async.{step}_group", producer): reason for step in ("commit", "wait")}
+
+
 GATHER_FENCE = {("fence.proxy.async.shared::cta", "consumer_wait"): "the sanitizer lets cp.async go without"}
+ALL_GATHERED = {
+    **setup_fence("attention_sm90"),
+    **last_copies("producer"),
+    **{key: (5, reason) for key, reason in GATHER_FENCE.items()},
+    ("wgmma.fence.sync.aligned", "_mainloop > _warpgroup_product"): "a step's first fence covers both its products",
+    ("mbarrier.arrive.shared::cta.b64", "consumer_release > consumer_release"): (
+        2,
+        "Q's after a lone step, and a dummy",
+    ),
+    ("bar.warp.sync", "store > staged"): "the bias's barriers lie between one tile's stores and the next's",
+    ("cp.async.bulk.wait_group.read", "attention_sm90 > consumer"): "no TMA stores",
+}
+RAGGED = {"heads": 1, "cu_seqlens_q": (0, 70, 70, 79), "cu_seqlens_kv": (0, 80, 85, 190), "head_dim": 16}
 FIRST_VECTOR = {("bar.sync", "_load_elements"): "x is aligned here, so its first vector is mended with the same values"}
 FEW_SCORES = {"kv_heads": 1, "seq": 9, "seq_kv": 14, "head_dim": 20}
 FEW_PACKED = {"kv_heads": 1, "cu_seqlens_q": (0, 2, 2, 9), "cu_seqlens_kv": (0, 5, 6, 20), "head_dim": 20}
@@ -165,6 +182,17 @@ KERNELS = [
     case("attention", seq=200, seq_kv=100, causal=True, scale=2.0, variant="wgmma").noting(
         spare=FENCES, config={"tiles": Tiles(8, 16, 32), "balanced": True}
     ),
+    case("attention", kv_heads=1, seq=36, seq_kv=70, head_dim=16, bias=True, page_size=7, variant="wgmma").noting(
+        tuned=False, spare=ALL_GATHERED, config={"tiles": Tiles(4, 16, 32), "packs_heads": True, "balanced": False}
+    ),
+    case("attention", **RAGGED, window=40, variant="wgmma").noting(
+        tuned=False, borrowed=True, config={"tiles": Tiles(8, 16, 32), "stream_k": True, "balanced": False}
+    ),
+    case("attention", heads=5, seq=20, seq_kv=40, head_dim=16, bias=True, page_size=7).noting(
+        tuned=False,
+        spare={("bar.warp.sync", "_store_output"): "the last one: a lane fills the vectors of Q that it has just read"},
+        config={"tiles": Tiles(2, 16, 16), "stream_k": True},
+    ),
     case("attention", dtype="f32", seq=5, seq_kv=9, head_dim=40, page_size=4, sinks=True, variant="simt"),
     case("attention-backward", dtype="f32", **FEW_SCORES, **CAPPED, variant="unfused").noting(borrowed=True),
     case("attention-backward", dtype="f32", **FEW_PACKED, **CAPPED, variant="simt"),
@@ -206,7 +234,7 @@ KERNELS = [
     ),
     case("conv2d", dtype="f16", shape=(2, 24, 32, 3), filter=(8, 8, 64), stride=(8,)).noting(tuned=False),
     case("conv2d", dtype="f16", shape=(1, 9, 9, 64), filter=(3, 3, 64), padding=(1,), variant="wgmma").noting(
-        spare=setup_fence("gemm_sm90") | LAST_COPIES | GATHER_FENCE
+        spare=setup_fence("gemm_sm90") | last_copies("_gathering_producer") | GATHER_FENCE
     ),
     case("conv2d", dtype="f16", shape=(2, 9, 24, 3), filter=(3, 3, 24), stride=(2,), padding=(1,), variant="halo"),
     case("conv2d", shape=(1, 9, 11, 64), **DEPTHWISE),

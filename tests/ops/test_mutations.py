@@ -3,6 +3,7 @@
 import ast
 import functools
 import re
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -64,4 +65,4 @@ def test_each_deletion_is_caught_or_has_a_reason(case):
     deletions = list(mutants(job))
     assert deletions or ".shared" not in "".join(job.ptx)
     unnoticed = [(opcode, function) for opcode, function, mutant in deletions if not is_caught(mutant)]
-    assert sorted(unnoticed) == sorted(spare)
+    assert Counter(unnoticed) == {key: why[0] if isinstance(why, tuple) else 1 for key, why in spare.items()}
