@@ -7,7 +7,7 @@ from typing import Any
 
 from gpukit.analysis.estimate.result import Estimate, LaunchEstimate
 from gpukit.bench.estimates import Attempt, model_figures
-from gpukit.cli.output import print_indented, print_source
+from gpukit.cli.output import abridged, print_indented, print_source
 from gpukit.cli.reports import duration
 from gpukit.cli.side_by_side import Cells, print_side_by_side
 from gpukit.launchfile.mangling import plain_name
@@ -89,6 +89,6 @@ def _print_lines(estimate: Estimate, prefix: str) -> None:
     has_several = len({launch.kernel for launch in estimate.launches}) > 1
     for line in estimate.lines[:_LINES_SHOWN]:
         where = f" of {plain_name(line.kernel)}" if has_several else ""
-        print_indented(f"{line.share:.0%} at PTX line {line.line}{where}: {line.instruction}", 2)
+        print_indented(f"{line.share:.0%} at PTX line {line.line}{where}: {abridged(line.instruction)}", 2)
         if line.source:
             print_source(line.source, 4)

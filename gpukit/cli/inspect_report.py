@@ -9,7 +9,7 @@ from gpukit.analysis.inspection import Counts, Inspection, Resources, efficiency
 from gpukit.bench.estimates import Attempt
 from gpukit.cli import reports
 from gpukit.cli.estimate_report import model_fields
-from gpukit.cli.output import finding_fields, print_findings, print_indented, print_source
+from gpukit.cli.output import abridged, finding_fields, print_findings, print_indented, print_source
 from gpukit.cli.side_by_side import Cells, print_side_by_side
 from gpukit.ops.options import settings_text
 from gpukit.runtime.jobs import assembly_fields
@@ -171,7 +171,7 @@ def _print_details(inspection: Inspection, prefix: str) -> None:
         of_kind = [spot for spot in inspection.hotspots if spot.kind == kind]
         for spot in of_kind[:_HOTSPOTS_SHOWN]:
             where = f" of {spot.kernel}" if len(inspection.resources) > 1 else ""
-            print_indented(f"{spot.amount:,} at PTX line {spot.line}{where}: {spot.instruction}", 2)
+            print_indented(f"{spot.amount:,} at PTX line {spot.line}{where}: {abridged(spot.instruction)}", 2)
             if spot.source:
                 print_source(spot.source, 4)
     if not inspection.finished:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from gpukit.findings import Finding
 from gpukit.launchfile.mangling import plain_name
 
 SCHEMA = 1
+_LONG_VECTOR = re.compile(r"\{([^,{}]+)(?:,[^,{}]+){7,}, ?([^,{}]+)\}")
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -62,9 +64,14 @@ def print_findings(findings: Iterable[Finding], indent: int = 0, console: Consol
         for site in finding.sites:
             who = f"{site.action} by thread {list(site.thread)} of block {list(site.block)}"
             print_indented(who, indent + 2, console)
-            print_indented(f"PTX line {site.line}: {site.instruction}", indent + 4, console)
+            print_indented(f"PTX line {site.line}: {abridged(site.instruction)}", indent + 4, console)
             if site.source:
                 print_source(site.source, indent + 4, console)
+
+
+def abridged(instruction: str) -> str:
+    """A wgmma may list over a hundred registers."""
+    return _LONG_VECTOR.sub(r"{\1, ..., \2}", instruction)
 
 
 def print_source(source: str, indent: int, console: Console = out) -> None:

@@ -69,8 +69,9 @@ class DynamicScheduler(TileScheduler):
         stage = self._pipeline.producer_acquire()
         with roles.tma_thread():
             self._numbers[stage] = self._counter.fetch_add(1) + self.k.blocks
-            self._pipeline.producer_commit(stage)
         roles.producer_barrier()
+        with roles.tma_thread():  # any sooner, and the consumers could end a phase that a slow warp has yet to see
+            self._pipeline.producer_commit(stage)
         return shuffle(self._numbers[stage], "idx", 0)
 
     def _receive(self) -> Value:

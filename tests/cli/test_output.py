@@ -14,3 +14,9 @@ def test_json_is_strict_and_starts_with_its_schema(capsys):
 def test_a_notice_is_printed_as_it_is(capsys):
     output.notice(text := "[bold]x[/bold] :smile: " + "word " * 30 + "end")
     assert capsys.readouterr() == ("", f"{text}\n")
+
+
+def test_only_a_long_list_of_registers_is_abridged():
+    registers = ", ".join(f"%f{number}" for number in range(64))
+    short = "{%r1, %r2, %r3, %r4}, %rd1;"
+    assert output.abridged(f"wgmma {{{registers}}}, {short}") == f"wgmma {{%f0, ..., %f63}}, {short}"

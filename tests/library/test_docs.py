@@ -13,16 +13,19 @@ In a `console` block, a command's first line of output must be the one shown.
 import contextlib
 import io
 import itertools
+import os
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
 
-from tests.cli.calling import call
+from tests.cli.calling import Answer, call
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(
@@ -43,20 +46,30 @@ pytestmark = pytest.mark.filterwarnings("ignore::gpukit.SimulatorWarning")
 def folder(tmp_path, monkeypatch):
     """As in a checkout, but each config is cut down to its op's default sizes."""
     monkeypatch.chdir(tmp_path)
-    Path("tests").symlink_to(ROOT / "tests")
+    for name in ("tests", "examples"):
+        Path(name).symlink_to(ROOT / name)
     Path("configs").mkdir()
     for config in ROOT.glob("configs/*.yaml"):
         op = yaml.safe_load(config.read_text())["op"]
         Path("configs", config.name).write_text(f"op: {op}\n")
 
 
+def call_apart(words):
+    """In a process of its own, since a sanitized program writes to the real stdout."""
+    command = [sys.executable, "-m", "gpukit", *words]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    ended = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return Answer(ended.returncode, ended.stdout, "")
+
+
 def run_command(line, shown, is_run):
     words = list(itertools.takewhile(lambda word: word not in ("|", ">", "&&"), shlex.split(line, comments=True)))
     for name in re.findall(r"--in (?:\w+=)?(\w+)\.npy", line):
         np.save(name, np.ones(8 if words[1] == "ger" and name != "a" else INPUTS[name], np.float32))
-    answer = call([*words, *([] if is_run else ["--help"])])
+    run = call_apart if words[0] == "sanitize" and is_run else call
+    answer = run(words if is_run else [*itertools.takewhile("--".__ne__, words), "--help"])
     if shown and is_run:
-        assert answer.out.splitlines()[0] == shown, answer
+        assert answer.out.splitlines()[0].rstrip() == shown, answer
     else:
         assert answer.status == 0, answer
 
@@ -94,7 +107,7 @@ def run_page(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_on_a_page(page, request):
-    if "```cuda" in page.read_text():
+    if re.search("```cuda|gpukit sanitize", page.read_text()):
         request.getfixturevalue("nvcc")
     if page.name == "pytorch.md":
         request.getfixturevalue("torch")

@@ -185,6 +185,9 @@ KERNELS = [
     case("attention", kv_heads=1, seq=36, seq_kv=70, head_dim=16, bias=True, page_size=7, variant="wgmma").noting(
         tuned=False, spare=ALL_GATHERED, config={"tiles": Tiles(4, 16, 32), "packs_heads": True, "balanced": False}
     ),
+    case("attention", heads=6, seq=20, head_dim=16, mask="padding", variant="wgmma").noting(
+        tuned=False, borrowed=True, config={"balanced": True}
+    ),
     case("attention", **RAGGED, window=40, variant="wgmma").noting(
         tuned=False, borrowed=True, config={"tiles": Tiles(8, 16, 32), "stream_k": True, "balanced": False}
     ),
