@@ -81,6 +81,7 @@ PROBLEMS = {
         "matmul --variant wgmma --dtype f32 --precision tf32 --m 136 --n 200 --k 300 --beta 1",
         "matmul --variant wgmma --dtype i8 --trans-b --m 136 --n 200 --k 1200",
         "matmul --variant wgmma --dtype e4m3 --trans-b --m 136 --n 200 --k 1200 --scale-a 1x128 --scale-b 128x128",
+        "conv2d --variant wgmma --dtype f16 --shape 2,13,13,255 --filter 3,3,72",  # with a channel of zeros added
         "conv2d --variant wgmma --dtype f16 --shape 4,15,15,64 --filter 3,3,128 --padding 1 --set rows=128 stages=4",
     ],
 }

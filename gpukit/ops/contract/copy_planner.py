@@ -49,5 +49,7 @@ def _plan_pad(name: str, source: Layout, width: int, target: Target, buffers: tu
     tiling = replace(tiling, index_bits=index_bits(tiles))
     x, y = map(AddressOf, buffers)
     arguments: dict[str, Argument] = {"x": x, "y": y, "tiles": tiles, **tiling.arguments(axes)}
-    built = pad.pad(name, target, source.dtype.size, tiling)
-    return Plan((built.launch(ceil_div(tiles, pad.block_vectors(width)), arguments),))
+    most = pad.THREADS * pad.MOST_ELEMENTS // width
+    block_vectors = most if tiles >= 2 * target.gpu.sms * most else pad.THREADS  # so that a filter fills the chip too
+    built = pad.pad(name, target, source.dtype.size, tiling, block_vectors)
+    return Plan((built.launch(ceil_div(tiles, block_vectors), arguments),))

@@ -76,7 +76,8 @@ def _plan_split_k(launcher: Launcher, lowering: Lowering, addresses: Addresses) 
     lanes = WARP if splits >= _MANY_SPLITS else 1
     spec = replace(lowering.spec({}), name=f"{contraction.name}_merge", split_k=None)
     arguments = {**lowering.arguments(), **addresses, "splits": splits}
-    reducing = split_k.split_k_reduce(spec, lanes).launch(ceil_div(dense.count, split_k.THREADS // lanes), arguments)
+    blocks = ceil_div(dense.count, split_k.REDUCING_THREADS // lanes)
+    reducing = split_k.split_k_reduce(spec, lanes).launch(blocks, arguments)
     scratch = {f"partial_{name}": splits * dense.count * dtype.size for name, dtype in types.items()}
     return Plan((summing, reducing), scratch)
 
@@ -147,7 +148,8 @@ def _plan_wgmma(task: ContractionTask, config: ContractConfig) -> Plan:
     require(config.index_bits == 32, "32-bit indices")
     _require_one_block_of_scales(task.nest, config.tile)
     paths = WgmmaPaths.of(task)
-    copies, task = plan_repacking(task, paths.repacked)
+    padding = paths.padding
+    copies, task = (plan_padding(padding), padding.task) if padding else plan_repacking(task, paths.repacked)
     return copies + plan_sm90(Lowering(task.contraction, paths.nest, task.target, config), paths, task.addresses)
 
 

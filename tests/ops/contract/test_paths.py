@@ -7,6 +7,7 @@ from gpukit.runtime.settings import with_settings
 from tests.ops.running import check, configured, job_for, normal, run, scattered, with_sms
 
 H100 = {"arch": "sm_90", "dtype": "bf16"}
+FEATURE_MAPS = {"shape": (32, 32, 32, 256)}
 
 
 def kernels(job):
@@ -45,7 +46,7 @@ def test_more_than_2_to_the_31_results_stay_on_wgmma(n):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_odd_operands_are_repacked_only_where_that_pays(arch):
-    large, skinny = (job_for("matmul", dtype="f16", m=m, n=4097, k=4099, arch=arch) for m in (4095, 16))
+    large, skinny = (job_for("matmul", dtype="f16", m=m, n=4097, k=4099, arch=arch) for m in (4095, 128))
     assert kernels(large)[:2] == ["repack_a", "repack_b"] and large.slow_path is None
     assert kernels(skinny)[:2] == ["repack_a", "matmul"]
     check(configured(job_for("matmul", dtype="f16", m=37, n=41, k=43, variant="mma", arch=arch), repack=True))
@@ -84,12 +85,33 @@ def test_padded_channels_add_nothing_even_beside_infinity(dtype, channels):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "channels", "first"), [("f16", 16, "repack"), ("bf16", 21, "pad"), ("i8", 36, "pad")]
+)
+def test_wgmma_takes_an_nchw_image_and_any_number_of_channels(dtype, channels, first):
+    x = np.asarray(4 * normal((2, channels, 7, 9)), normal(1, dtype).dtype).transpose(0, 2, 3, 1)
+    job = job_for("conv2d", {"x": x}, None, "wgmma", "sm_90", filter=(3, 3, 24), padding=(1,), bias=True)
+    assert kernels(job) == [f"{first}_x", f"{first}_w", "conv2d"]
+    check(job, {"x": x})
+
+
+def test_a_large_nchw_image_takes_wgmma_and_its_copy_is_named():
+    x = np.empty((32, 128, 28, 28), "f2").transpose(0, 2, 3, 1)
+    job = job_for("conv2d", {"x": x}, arch="sm_90", filter=(3, 3, 128), padding=(1,))
+    assert job.config.variant == "wgmma" and job.slow_path.startswith("x is copied first")
+
+
+@pytest.mark.parametrize(
     ("op", "options", "reason"),
     [
         ("matmul", {"m": 4096, "n": 4096, "k": 4096, **H100}, None),
         ("matmul", {"m": 16, "n": 4097, "k": 4096, **H100}, "b is loaded one element at a time"),
         ("matmul", {"m": 4096, "n": 4096, "k": 4096, "dtype": "i16"}, "it runs on the ordinary cores"),
         ("matmul", {"m": 4096, "n": 4096, "k": 4096, "b_dtype": "i8", **H100}, "it runs on mma.sync, since wgmma"),
+        ("matmul", {"m": 1024, "n": 4096, "k": 4097, "trans_b": True, **H100}, "b is copied first"),
+        ("matmul", {"m": 4096, "n": 4096, "k": 64, "dtype": "f16", "arch": "sm_80"}, "its sums are short"),
+        ("conv2d", {**FEATURE_MAPS, "filter": (3, 3, 72), **H100}, "its results fill only 56%"),
+        ("conv2d", {**FEATURE_MAPS, "filter": (7, 7, 32), "dtype": "f16", "arch": "sm_80"}, "it has too few rows"),
+        ("contract", {"sizes": "i=512,j=512,k=512", "semiring": "log"}, "each term takes an exponential"),
         ("transpose", {"rows": 4097, "cols": 4099, "dtype": "u8"}, None),
         ("transpose", {"rows": 7, "cols": 3, "dtype": "u8"}, "it moves one small element"),
         ("ger", {"m": 999, "n": 5, "lda": 7, "dtype": "f16"}, "it moves one small element"),

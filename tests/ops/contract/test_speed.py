@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from gpukit.analysis.estimate.model import estimate_job
 from gpukit.analysis.inspection import efficiency, inspect_job
 from gpukit.backends.ptxas import disassemble
 from gpukit.backends.timing import Timing
@@ -53,6 +54,23 @@ def test_the_default_runs_on_the_right_unit(case, allowed, arch):
 
 def test_a_large_16_bit_matmul_takes_wgmma_on_hopper():
     assert case("matmul", dtype="bf16", **CUBE).job(arch="sm_90").config.variant == "wgmma"
+
+
+@pytest.mark.usefixtures("nvdisasm")
+@pytest.mark.parametrize(
+    ("case", "most"),
+    [
+        (case("matmul", dtype="bf16", m=3584, n=3080, k=4, trans_a=True, arch="sm_80"), 2.2),  # an update of low rank
+        (case("matmul", m=16, n=14336, k=3072, trans_b=True, arch="sm_90"), 1.4),  # decoding in f32
+        (case("matmul", dtype="bf16", m=8192, n=64, k=3585, trans_b=True, arch="sm_80"), 2),  # no copy pays
+        (case("matmul", dtype="bf16", m=2048, n=768, k=3584, trans_b=True, arch="sm_90"), 2),  # small tiles wait for L2
+        (case("conv2d", shape=(32, 224, 224, 3), filter=(3, 3, 32), padding=(1,), arch="sm_80"), 2.3),  # an f32 stem
+    ],
+    ids=str,
+)
+def test_an_awkward_shape_stays_near_the_data_sheets_floor(case, most):
+    job = case.job()
+    assert estimate_job(job).us < most * job.problem.floor_us(job.layouts, job.target.gpu)
 
 
 def inspected(large, **smaller):

@@ -75,7 +75,7 @@ LLAMA_LAYERS = [(4096, 4096), (6144, 4096), (1024, 8192), (11008, 4096), (28672,
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_skinny_products_give_work_to_nine_sms_in_ten(arch):
-    """But for two, whose wide wgmma tiles already wait only for memory."""
+    """But for three, whose wide wgmma tiles already wait only for memory."""
     target = TARGETS[arch]
 
     def blocks(m, n, k):
@@ -87,7 +87,7 @@ def test_skinny_products_give_work_to_nine_sms_in_ten(arch):
 
     sizes = [(m, n, k) for m in (1, 2, 16, 24, 64, 128) for n, k in LLAMA_LAYERS]
     idle = [each for each in sizes if blocks(*each) < 0.9 * target.gpu.sms]
-    assert idle == ([(128, 6144, 4096), (128, 28672, 4096)] if arch == "sm_90" else [])
+    assert idle == ([(128, n, 4096) for n in (6144, 11008, 28672)] if arch == "sm_90" else [])
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])

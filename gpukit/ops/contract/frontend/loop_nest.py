@@ -16,6 +16,7 @@ from gpukit.sizes import larger
 
 Group = tuple[str, ...]  # axes, slowest first
 
+_FEW_CHANNELS = 4
 _EMBEDDING_USES = 64  # with fewer, as in pooling, the direct kernel is best, and it unrolls only a gather
 
 
@@ -173,6 +174,12 @@ class LoopNest:
     @property
     def has_block_scales(self) -> bool:
         return bool(self.block_scale(self.left) or self.block_scale(self.right))
+
+    @property
+    def has_few_channels(self) -> bool:
+        """Whether the left source is gathered, in runs of only a few terms."""
+        is_gathered = bool(self.operands[self.left].gathers) and len(self.depth) > 1
+        return is_gathered and self.extents[self.depth[-1]] <= _FEW_CHANNELS
 
     def as_matrices(self, keeps_rows: bool = False) -> "LoopNest":
         """The nest with only one column axis, and one row axis unless it `keeps_rows`. The others join the batch."""

@@ -8,7 +8,7 @@ from gpukit.ops.contract.frontend.loop_nest import Group, LoopNest, StridedOpera
 from gpukit.ops.contract.frontend.semirings import SUM_PROD
 from gpukit.ops.contract.heuristics.config import ContractConfig, ContractionTask, promotes, splits_to_fill, tile_count
 from gpukit.ops.contract.heuristics.operand_paths import is_narrow, repacked_for_mma, repacking_pays_for_mma
-from gpukit.ops.contract.heuristics.skinny_tiles import SkinnyChooser, is_skinny
+from gpukit.ops.contract.heuristics.skinny_tiles import SkinnyChooser, is_skinny, shared_traffic
 from gpukit.ops.contract.heuristics.split_modes import busiest_sm, is_plain, two_fit_an_sm
 from gpukit.ops.contract.kernels.spec import LAST_WAVE, Tile
 from gpukit.sizes import ceil_div
@@ -23,6 +23,7 @@ _THREAD_TILES = (
     Tile(64, 64, 16, 3, 4, 4),
     Tile(128, 32, 16, 3, 4, 4),
     Tile(32, 128, 16, 3, 4, 4),
+    Tile(16, 128, 16, 3, 4, 4),
     Tile(32, 32, 16, 3, 4, 4),
 )
 _WARP_TILES = (
@@ -36,6 +37,7 @@ _WARP_TILES = (
     Tile(64, 128, 32, 4, 32, 64),
     Tile(64, 64, 64, 3, 32, 32),
     Tile(64, 64, 64, 3, 16, 32),
+    Tile(128, 32, 64, 3, 32, 32),
     Tile(128, 16, 64, 3, 32, 16),
     Tile(16, 128, 64, 3, 16, 32),
     Tile(32, 32, 64, 3, 16, 16),
@@ -44,11 +46,13 @@ _WARP_TILES = (
 _TALL_WARP_TILE = Tile(256, 64, 32, 4, 64, 64)
 _TALL_THREAD_TILE = Tile(128, 128, 16, 3, 16, 8)
 _TALL_TILES_PER_SM = 4
-# What fetching one element costs, in multiplications. It is why a large tile is worth some idle SMs.
-_FETCH_COST = {"tiled": 16, "mma": 32, "wgmma": 32}
+# What one element costs in shared memory, in multiplications. It is why a large tile is worth some idle SMs.
+_FETCH_COST = 16
+_EXPOSED_SHARE = 0.2  # of the tensor cores' time or the shared memory's, whichever is shorter
+_RESULT_COST = {"tiled": 8, "mma": 128}  # to stage one and store it, in multiplications
 # What split-K's partial sums cost to store and merge, as so much more depth for each part.
 _MERGE_DEPTH = {"tiled": 32, "mma": 384}
-_MERGE_LAUNCH_COST = 5_000_000  # in the units of `step_cost`, for one term
+_MERGE_LAUNCH_COST = 3_900_000  # in the units of `_step_cost`, for one term
 _MOST_LAST_WAVE_SPLITS = 8
 _LEAST_GAIN = 1.05  # that is worth a second kernel and its scratch
 # A block's warps all stop at its barriers. The tensor cores then idle, unless another block shares the SM.
@@ -58,8 +62,13 @@ _FEWEST_STEPS = 8  # in one part of a split depth
 _REGISTERS = 216  # of 255, leaving some for what the estimate misses
 
 
-def step_cost(tile: Tile, variant: str) -> int:
-    return tile.rows * tile.columns + _FETCH_COST[variant] * (tile.rows + tile.columns)
+def _step_cost(tile: Tile, variant: str) -> float:
+    """Of one term of all the tile's sums. On mma.sync, small warps wait for shared memory and not for the products."""
+    products = tile.rows * tile.columns
+    if variant == "tiled":
+        return products + _FETCH_COST * (tile.rows + tile.columns)
+    shared = _FETCH_COST * shared_traffic(tile, 1, 1)
+    return max(products, shared) + _EXPOSED_SHARE * min(products, shared)
 
 
 def configure_tiled(task: ContractionTask) -> ContractConfig:
@@ -87,9 +96,9 @@ def configure_mma(task: ContractionTask) -> ContractConfig:
         return SkinnyChooser(task).ranked()[0]
     chooser = TileChooser(task, "mma", repack=repacking_pays_for_mma(task))
     tile = chooser.best()
-    is_narrow_convolution = chooser.nest.sources[0].gathers and (tile.rows, tile.columns, tile.depth) == (128, 64, 64)
-    if is_narrow_convolution and task.target.sm == 80 and chooser.stored[0].size == chooser.stored[1].size == 2:
-        tile = _TALL_WARP_TILE if chooser.has_work_for(_TALL_WARP_TILE) else tile
+    is_convolution = chooser.nest.sources[0].gathers and chooser.stored[0].size == chooser.stored[1].size == 2
+    if is_convolution and task.target.sm == 80 and chooser.has_work_for(_TALL_WARP_TILE):
+        tile = min(tile, _TALL_WARP_TILE, key=chooser.time)
     return chooser.configure(tile)
 
 
@@ -132,7 +141,7 @@ class TileChooser:
         self.promotes = variant == "mma" and promotes(nest)
 
     def best(self) -> Tile:
-        return min(self.fitting(), key=self._time)
+        return min(self.fitting(), key=self.time)
 
     def configure(self, tile: Tile) -> ContractConfig:
         bits = index_bits(self.nest.reach())
@@ -162,6 +171,10 @@ class TileChooser:
         aligned = all(fetch.width * size == VECTOR_BYTES for fetch, size in zip(self.fetches, sizes, strict=True))
         if self.variant == "mma":
             return tile.depth * 2 // max(sizes) if aligned else 16 if max(sizes) == 8 else 32
+        if (
+            self.nest.has_few_channels and not aligned
+        ):  # each term has an address of its own, and a deep step would hold them all
+            return 8
         depth = max(tile.depth if aligned else 32, SECTOR_BYTES // min(sizes))
         return depth // 2 if min(sizes) == 8 else depth
 
@@ -211,10 +224,10 @@ class TileChooser:
         depth = self.nest.count(self.nest.depth)
         whole, parts = busiest_sm(self.nest, self.target, tile, splits)
         summing = (whole + parts / splits) * depth
-        merging = parts * _MERGE_DEPTH["mma"] + _MERGE_LAUNCH_COST / step_cost(tile, "mma")
+        merging = parts * _MERGE_DEPTH["mma"] + _MERGE_LAUNCH_COST / _step_cost(tile, "mma")
         return summing if splits == 1 else (summing + merging) * _LEAST_GAIN
 
-    def _time(self, tile: Tile) -> float:
+    def time(self, tile: Tile) -> float:
         """A model of the busiest SM's time, in no particular unit."""
         splits = self._splits(tile)
         sm_blocks = ceil_div(tile_count(self.nest, tile) * splits, self.target.gpu.sms)
@@ -222,4 +235,5 @@ class TileChooser:
         is_alone = self.variant == "mma" and not (self._two_fit_an_sm(tile) and sm_blocks > 1)
         last_wave_splits = self._last_wave_splits(tile)
         busiest = self._busiest_depth(tile, last_wave_splits) if last_wave_splits > 1 else sm_blocks * depth
-        return busiest * step_cost(tile, self.variant) * (_LONE_BLOCK_COST if is_alone else 1)
+        epilogues = sm_blocks * tile.rows * tile.columns * _RESULT_COST[self.variant]
+        return (busiest * _step_cost(tile, self.variant) + epilogues) * (_LONE_BLOCK_COST if is_alone else 1)

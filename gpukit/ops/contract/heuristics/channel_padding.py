@@ -16,12 +16,13 @@ from gpukit.targets import BANK_BYTES, VECTOR_BYTES
 @dataclass(frozen=True)
 class ChannelPadding:
     sources: dict[str, Layout]  # each as it lies, with its axes in the order of its copy, and so the channels last
+    channels: int
     width: int  # the channels become a multiple of this
     task: ContractionTask  # that reads the copies
 
     @classmethod
-    def of(cls, task: ContractionTask) -> "ChannelPadding | None":
-        """None unless the left source is gathered in pieces that are too small for cp.async."""
+    def of(cls, task: ContractionTask, least_bytes: int = BANK_BYTES) -> "ChannelPadding | None":
+        """None unless the left source is gathered in smaller pieces than this. By default, too small for cp.async."""
         nest = task.nest
         loops = task.contraction.loops
         left, right = nest.sources
@@ -41,7 +42,7 @@ class ChannelPadding:
         axis = alone[-1]
         channels = loops.extents[axis]
         size = left.dtype.size
-        if channels != nest.extents[axis] or math.gcd(left.widest(axis), channels) * size >= BANK_BYTES:
+        if channels != nest.extents[axis] or math.gcd(left.widest(axis), channels) * size >= least_bytes:
             return None
 
         width = (VECTOR_BYTES // 2 if channels * size <= VECTOR_BYTES // 2 else VECTOR_BYTES) // size
@@ -60,4 +61,4 @@ class ChannelPadding:
             task.contraction, loops=replace(loops, extents={**loops.extents, axis: padded}, shapes=shapes)
         )
         addresses = {name: AddressOf(f"repacked_{name}") for name in sources}
-        return cls(sources, width, ContractionTask.of(contraction, layouts, task.target, addresses))
+        return cls(sources, channels, width, ContractionTask.of(contraction, layouts, task.target, addresses))

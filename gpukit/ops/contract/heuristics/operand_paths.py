@@ -1,6 +1,6 @@
 """How each operand reaches the tensor cores, and whether copying it first is worth the time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpukit.dtypes import F32
 from gpukit.ops.contract.frontend.loop_nest import LoopNest
@@ -14,7 +14,8 @@ from gpukit.tiles.tma import panel_map
 
 # A copy pays once each element is used this many times, in a problem of so many terms that its launch does not matter.
 _WORTH_COPYING = 512, 2**29
-_WORTH_COPYING_IF_NARROW = 48, 2**26
+_WORTH_COPYING_IF_NARROW = 160, 2**26
+_LEAST_PADDED_BYTES = 32  # of a pixel, for wgmma. A smaller one would be largely zeros
 
 
 def is_narrow(nest: LoopNest, name: str) -> bool:
@@ -24,10 +25,19 @@ def is_narrow(nest: LoopNest, name: str) -> bool:
     return widest * operand.dtype.size < BANK_BYTES
 
 
+def uses(nest: LoopNest, name: str) -> int:
+    """How many products each element of this source takes part in."""
+    return nest.count(nest.columns if name == nest.left else nest.rows)
+
+
 def repacking_pays(nest: LoopNest, name: str) -> bool:
     reuse, terms = _WORTH_COPYING_IF_NARROW if is_narrow(nest, name) else _WORTH_COPYING
-    other_side = nest.columns if name == nest.left else nest.rows
-    return nest.count(other_side) >= reuse and nest.products >= terms
+    return uses(nest, name) >= reuse and nest.products >= terms
+
+
+def _padding_pays(nest: LoopNest) -> bool:
+    """A filter reads each element many times."""
+    return nest.products >= _WORTH_COPYING_IF_NARROW[1]
 
 
 def has_vectors(nest: LoopNest, name: str, along_depth: bool) -> bool:
@@ -64,8 +74,8 @@ def repacked_for_mma(task: ContractionTask) -> LoopNest:
 
 def repacking_pays_for_mma(task: ContractionTask) -> bool:
     nest = task.nest
-    if ChannelPadding.of(task):  # a filter reads each element many times
-        return nest.products >= _WORTH_COPYING_IF_NARROW[1]
+    if ChannelPadding.of(task):
+        return _padding_pays(nest)
     return any(repacking_pays(nest, name) for name in slow_for_mma(task))
 
 
@@ -87,10 +97,14 @@ class WgmmaPaths:
     gathers_left: bool
     repacked: tuple[str, ...]
     nest: LoopNest  # after repacking, and as matrices
+    padding: ChannelPadding | None = None  # which copies both sources, in place of repacking
 
     @classmethod
     def of(cls, task: ContractionTask) -> "WgmmaPaths":
         nest = task.nest
+        padding = ChannelPadding.of(task, VECTOR_BYTES)
+        if padding and padding.channels * nest.sources[0].dtype.size >= _LEAST_PADDED_BYTES:
+            return replace(cls.of(padding.task), padding=padding)
         has_short_rows = len(nest.rows) > 1 and nest.extents[nest.rows[-1]] < WGMMA_M
         left_suits_tma = _suits_tma(nest.as_matrices(), nest.left) and not has_short_rows
         is_tf32 = nest.sources[0].dtype is F32  # which only the TMA rounds
@@ -104,6 +118,11 @@ class WgmmaPaths:
     def by_tma(self) -> tuple[str, ...]:
         sources = (self.nest.right,) if self.gathers_left else (self.nest.left, self.nest.right)
         return (*sources, "y") if _suits_tma(self.nest, "y") else sources
+
+    def copies_pay(self, nest: LoopNest) -> bool:
+        if self.padding:
+            return _padding_pays(nest)
+        return all(repacking_pays(nest, name) for name in self.repacked)
 
     @property
     def obstacle(self) -> str | None:

@@ -1,6 +1,7 @@
 """Picks the block of results that a team of the direct kernel holds.
 
-The larger operand is nearly all the traffic, so lanes follow its fastest axis, in the output or in the depth.
+The larger operand is nearly all the traffic, so lanes follow its fastest axis, in the output or in the depth. Where
+the result is larger still, as in an update of low rank, they follow the result's.
 """
 
 import itertools
@@ -42,16 +43,20 @@ class RegisterBlockChooser:
         self.contraction = contraction = task.contraction
         self.nest = nest = task.nest
         self.target = task.target
-        self.small, self.large = sorted(nest.sources, key=lambda own: nest.count((*filter(own.uses, nest.extents),)))
+        self.small, self.large = sorted(nest.sources, key=self._elements)
         self.depth = nest.count(nest.depth)
+        self.mostly_writes = self.depth <= 1 or nest.count(nest.outputs) > _REUSE * self._elements(self.large)
         self.inner_depth = nest.depth[-1] if nest.depth else ""
         is_plain = contraction.semiring.plus and "indices" not in nest.operands
         self.cells = 32 // (1 if is_plain else 2) // (contraction.working.size // 4)
 
+    def _elements(self, source: StridedOperand) -> int:
+        return self.nest.count(tuple(filter(source.uses, self.nest.extents)))
+
     def best(self) -> RegisterBlock:
         block = self._following(self.large)
         contiguous_in_depth = self.large.distance(self.inner_depth) < self.large.distance(block.column)
-        follows_writes = contiguous_in_depth or self.depth <= 1  # as lanes that lie side by side cannot share a read
+        follows_writes = contiguous_in_depth or self.mostly_writes  # as lanes side by side cannot share a read
         across = self._lanes_along_output(self._following(self.nest.operands["y"]) if follows_writes else block)
         if self.depth == 1:
             return replace(across, filter=())
@@ -85,7 +90,7 @@ class RegisterBlockChooser:
         """The block with up to `most` columns, and as many rows as share their reads of the larger operand."""
         columns = self._up_to(most, block.column)
         rows = 1 if self.large.uses(block.row) else 2 * _REUSE
-        if self.large.gathers or self.depth <= 1:  # windows overlap, and an outer product shares both operands
+        if self.large.gathers or self.mostly_writes:  # windows overlap, and an outer product shares both operands
             rows = _REUSE
         return replace(block, rows=self._up_to(min(rows, self.cells // columns), block.row), columns=columns)
 
@@ -105,7 +110,7 @@ class RegisterBlockChooser:
     def _lanes_along_output(self, block: RegisterBlock) -> RegisterBlock:
         """A thread has a vector of columns, and the whole depth. Teams that follow one another share reads through
         the cache: along the row, or for a filter along its other axis, since the thread's own rows cover this one."""
-        is_read = self.large.uses(block.column) and self.depth > 1
+        is_read = self.large.uses(block.column) and not self.mostly_writes
         vectors = [self.large] if is_read else [self.large, self.nest.operands["y"]]
         order = [axis for axis in block.order if axis != block.row]
         if block.row:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gpukit.dtypes import FP8S
 from gpukit.errors import UnsupportedError
+from gpukit.ops.contract.frontend.semirings import SUM_PROD
 from gpukit.ops.contract.heuristics.block_tiles import TileChooser, configure_mma
 from gpukit.ops.contract.heuristics.config import (
     ContractConfig,
@@ -17,7 +18,7 @@ from gpukit.ops.contract.heuristics.config import (
 )
 from gpukit.ops.contract.heuristics.halo_tiles import halo_candidates, halo_obstacle, ranked_tiles
 from gpukit.ops.contract.heuristics.obstacles import mma_obstacle, simt_obstacle, wgmma_obstacle
-from gpukit.ops.contract.heuristics.operand_paths import WgmmaPaths, repacked_for_mma, repacking_pays
+from gpukit.ops.contract.heuristics.operand_paths import WgmmaPaths, repacked_for_mma
 from gpukit.ops.contract.heuristics.register_blocks import RegisterBlockChooser, configure_direct
 from gpukit.ops.contract.heuristics.skinny_tiles import FULL, SkinnyChooser, is_skinny
 from gpukit.ops.contract.heuristics.warpgroup_tiles import (
@@ -88,7 +89,18 @@ def _general_variants(task: ContractionTask) -> list[str]:
     smallest = _SMALLEST[variant]
     if min(rows, columns) < smallest.side or rows * columns < smallest.area or depth < smallest.depth:
         return ["mma"] if not need and _is_vector_for_clusters(task) else ["direct", variant]
+    if need and _is_small_stem(task):
+        return ["direct", variant]
     return [variant] if wgmma_obstacle(task) or _wastes_wgmma(task) or _is_better_skinny(task) else ["wgmma"]
+
+
+def _is_small_stem(task: ContractionTask) -> bool:
+    """Whether it has a few channels, and a filter that direct unrolls. A tile would find each term by divisions."""
+    nest = task.nest
+    if not nest.has_few_channels or nest.products < _HALO_TERMS or task.contraction.semiring is not SUM_PROD:
+        return False
+    block = configure_direct(task).block
+    return block.filter is not None and block.column in nest.columns
 
 
 def _is_better_skinny(task: ContractionTask) -> bool:
@@ -121,7 +133,7 @@ def _wastes_wgmma(task: ContractionTask) -> bool:
     is_narrow_gather = paths.gathers_left and nest.count(nest.columns) <= tile.columns // 2
     is_mostly_depth = splits_to_fill(nest, tile_count(nest, tile), sms, shortest=1024) > MOST_SPLITS
     is_wasted = has_short_axes or is_many_tiny or is_narrow_gather or is_mostly_depth
-    return is_wasted or not all(repacking_pays(nest, name) for name in paths.repacked)
+    return is_wasted or not paths.copies_pay(nest)
 
 
 def contraction_candidates(task: ContractionTask, default: ContractConfig) -> Iterator[ContractConfig]:

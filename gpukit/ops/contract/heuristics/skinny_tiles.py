@@ -53,6 +53,13 @@ _IDLE_COST = 1.1  # where the GPU is not FULL
 _EXPOSED_SHARE = 0.05  # of the SM's time or the memory's, whichever is shorter
 
 
+def shared_traffic(tile: Tile, left: int, right: int) -> float:
+    """What one term of a tile's sums costs in shared memory, as so many bytes read. The operands have these sizes."""
+    copied = tile.rows * left + tile.columns * right
+    read = math.prod(tile.owners) * (tile.own_rows + tile.own_columns) * max(left, right)
+    return _COPY_COST * copied + read
+
+
 def _widens(nest: LoopNest) -> bool:
     left, right = nest.sources
     return left.dtype.size != right.dtype.size
@@ -133,9 +140,7 @@ class SkinnyChooser:
         nest = self.task.nest
         tile = config.tile
         left, right = (source.dtype.size for source in nest.sources)
-        copied = tile.rows * left + tile.columns * right
-        read = math.prod(tile.owners) * (tile.own_rows + tile.own_columns) * max(left, right)
-        term = (_COPY_COST * copied + read) / _SHARED_BYTES
+        term = shared_traffic(tile, left, right) / _SHARED_BYTES
         whole, parts = busiest_sm(nest, self.task.target, tile, config.splits)
         depth = nest.count(nest.depth)
         part = round_up(ceil_div(depth, config.splits), tile.depth)

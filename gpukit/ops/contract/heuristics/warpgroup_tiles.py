@@ -6,7 +6,6 @@ from functools import cached_property
 
 from gpukit.ops.contract.frontend.contraction import SCALE_BLOCK, scale_name
 from gpukit.ops.contract.frontend.loop_nest import LoopNest
-from gpukit.ops.contract.heuristics.block_tiles import step_cost
 from gpukit.ops.contract.heuristics.config import ContractConfig, ContractionTask, promotes, tile_count
 from gpukit.ops.contract.heuristics.operand_paths import WgmmaPaths
 from gpukit.ops.contract.kernels.spec import Tile
@@ -19,6 +18,7 @@ WARPGROUP_TILES = (
     Tile(128, 192, 64, 4, 64, 192),
     Tile(128, 128, 64, 6, 64, 128),
     Tile(64, 256, 64, 5, 64, 256),
+    Tile(64, 192, 64, 6, 64, 192),
     Tile(64, 128, 64, 8, 64, 128),
     Tile(128, 64, 64, 8, 64, 64),
     Tile(64, 64, 64, 8, 64, 64),
@@ -29,7 +29,8 @@ PING_PONG_TILES = (
 )
 MOST_SPLITS = 16  # one thread adds up all the parts of a result
 _FEWEST_STEPS = 4  # in a part
-# In the units of `step_cost`, of which about 44 make a cycle.
+# In the units of `_step_cost`, of which about 44 make a cycle.
+_FETCH_COST = 32  # of one row of a tile. It is why a large tile is worth some idle SMs
 _MERGE_LAUNCH_COST = 260_000
 _PARTIAL_SUM_COST = 11  # for an SM to store one, and to read it again
 _RESULT_COST = 2  # to store one of 16 bits. A wider one takes about three times as long
@@ -37,8 +38,14 @@ _LANE_STORE_COST = 2  # more, without the TMA
 _ADDEND_COST = 6
 _ACTIVATION_COST = 6  # of one that has an exponential
 _PANEL_ROW_COST = 3.4  # for the whole GPU to move 128 bytes to or from memory
+_L2_ROW_COST = 1.15  # the same, from L2 to an SM or to a cluster
 _EXPOSED_SHARE = 0.1  # of the SM's work or the memory's, whichever is shorter, that the other does not hide
-_LEAST_GAIN = 1.05  # that is worth split-K's second kernel, or the greater traffic of ping-pong's smaller tiles
+_LEAST_GAIN = 1.05  # that is worth split-K's second kernel
+_PING_PONG_COST = 1.02  # so that the plainer schedule wins a tie
+
+
+def _step_cost(tile: Tile) -> int:
+    return tile.rows * tile.columns + _FETCH_COST * (tile.rows + tile.columns)
 
 
 def most_columns(nest: LoopNest) -> int:
@@ -75,7 +82,7 @@ class _Chooser:
         tiles = [(tile, False) for tile in WARPGROUP_TILES if tile.columns <= most_columns(nest)]
         tiles += [(tile, True) for tile in PING_PONG_TILES if self._fits_a_warpgroup(tile)]
         unsplit = (ContractConfig("wgmma", replace(tile, depth=depth), ping_pong=turns) for tile, turns in tiles)
-        return sorted((self._clustered(self._split(config)) for config in unsplit), key=self._time)
+        return sorted((self._split(config) for config in unsplit), key=self._time)
 
     def most_splits(self, tile: Tile) -> int:
         nest = self.paths.nest
@@ -90,7 +97,7 @@ class _Chooser:
 
     def _split(self, config: ContractConfig) -> ContractConfig:
         counts = range(1, self.most_splits(config.tile) + 1)
-        return min((replace(config, splits=splits) for splits in counts), key=self._time)
+        return min((self._clustered(replace(config, splits=splits)) for splits in counts), key=self._time)
 
     def _clustered(self, config: ContractConfig) -> ContractConfig:
         """Blocks pair up if they fill the chip, and few are left over."""
@@ -108,6 +115,13 @@ class _Chooser:
         cost += _ADDEND_COST * ("c" in operands)
         return cost + _ACTIVATION_COST * (self.task.contraction.epilogue.activation not in (None, "relu"))
 
+    def _rows_loaded(self, config: ContractConfig) -> float:
+        """By a block in one step. The blocks of a cluster share the columns."""
+        nest = self.paths.nest
+        rows = min(config.tile.rows, nest.count(nest.rows))
+        columns = min(config.tile.columns, nest.count(nest.columns))
+        return rows + columns / config.cluster
+
     def _time(self, config: ContractConfig) -> float:
         """A model of the busiest SM's time. More SMs gain little once the memory is the limit."""
         nest = self.paths.nest
@@ -117,13 +131,15 @@ class _Chooser:
         area = min(tile.rows, nest.count(nest.rows)) * tile.columns
         full_waves, rest = divmod(tile_count(nest, tile) - 1, sms)
         rounds = ceil_div((rest + 1) * config.splits, sms)
-        products = (full_waves * steps + rounds * ceil_div(steps, config.splits)) * step_cost(tile, "wgmma")
+        products = (full_waves * steps + rounds * ceil_div(steps, config.splits)) * _step_cost(tile)
+        loads = tile_count(nest, tile) * steps * self._rows_loaded(config) * _L2_ROW_COST
+        mainloops = max(products, loads)
         epilogue = area * self._result_cost
         epilogues = (full_waves + 1) * epilogue
         if config.ping_pong:  # one warpgroup takes twice as long over an epilogue, and the last one is not hidden
-            work = max(products + 2 * epilogue, products / 2 + epilogues + epilogue)
+            work = max(mainloops + 2 * epilogue, mainloops / 2 + epilogues + epilogue)
         else:
-            work = products + epilogues
+            work = mainloops + epilogues
 
         left, right = (nest.count(nest.batch + side) * steps for side in (nest.rows, nest.columns))
         if self.paths.gathers_left:  # overlapping windows find each other's elements in L2
@@ -133,7 +149,7 @@ class _Chooser:
         time = max(work, memory) + _EXPOSED_SHARE * min(work, memory)
         if config.splits > 1:
             time = (time + _MERGE_LAUNCH_COST + rounds * area * _PARTIAL_SUM_COST) * _LEAST_GAIN
-        return time * (_LEAST_GAIN if config.ping_pong else 1)
+        return time * (_PING_PONG_COST if config.ping_pong else 1)
 
 
 def configure_wgmma(task: ContractionTask) -> ContractConfig:

@@ -9,29 +9,25 @@ from gpukit.targets import Target
 from gpukit.tiles.indexing import Axes, Tiling, scaled
 
 THREADS = 256
-_ELEMENTS = 32  # for each thread
-
-
-def block_vectors(width: int) -> int:
-    return THREADS * _ELEMENTS // width
+MOST_ELEMENTS = 32  # for each thread
 
 
 @cache
-def pad(name: str, target: Target, element_bytes: int, tiling: Tiling) -> Built:
+def pad(name: str, target: Target, element_bytes: int, tiling: Tiling, block_vectors: int) -> Built:
     """A tile is one vector of y."""
     last = len(tiling.tile) - 1
     width = tiling.tile[last]
     doc = f"Copies x to y, with its last axis padded to a multiple of {width}."
-    k = Kernel(name, target, THREADS, doc, f"ceil(tiles / {block_vectors(width)})", registers=64)
+    k = Kernel(name, target, THREADS, doc, f"ceil(tiles / {block_vectors})", registers=64)
     x = k.input("x", UNSIGNED[element_bytes])
     y = k.output("y", UNSIGNED[element_bytes], vector=width)
     axes = Axes(k, tiling)
     tiles = k.parameter("tiles", I64, tiling.formula)
-    first = k.block.to(I64) * block_vectors(width) + k.thread.to(I64)
+    first = k.block.to(I64) * block_vectors + k.thread.to(I64)
 
     k.phase("Load everything before the first store")
     loaded = {}
-    for turn in range(0, block_vectors(width), THREADS):
+    for turn in range(0, block_vectors, THREADS):
         place = axes.locate(first + turn)
         source = x + place.offset("x")
         exists = first + turn < tiles

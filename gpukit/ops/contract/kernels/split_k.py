@@ -22,13 +22,14 @@ from gpukit.tiles.reduce import fold, merge_lanes
 from gpukit.tiles.reg import MMA_M, MMA_N, RegTile, accumulator_column, accumulator_first_column, accumulator_row
 
 THREADS = 128
+REDUCING_THREADS = 512  # each has only one result, and smaller blocks would take longer to start than to run
 
 
 @cache
 def split_k_reduce(spec: NestSpec, lanes: int) -> Built:
     """A team of `lanes` threads takes each result."""
-    teams = THREADS // lanes
-    kernel = ContractionKernel(spec, THREADS, "from its partial results", f"ceil(outputs / {teams})")
+    teams = REDUCING_THREADS // lanes
+    kernel = ContractionKernel(spec, REDUCING_THREADS, "from its partial results", f"ceil(outputs / {teams})")
     k = kernel.k
     sums = kernel.sums
     outputs = kernel.total("outputs")
