@@ -19,9 +19,10 @@ from gpukit.ptx.vectors import Vector
 from gpukit.targets import Feature
 from gpukit.tiles.fragments import Fragments, OperandSlice, fragments_of
 from gpukit.tiles.reg import MMA_M, MMA_N, RegLayout, RegTile
-from gpukit.tiles.smem import PANEL_BYTES, PANEL_PERIOD_BYTES, SmemTile, Swizzle, panel_columns
+from gpukit.tiles.smem import SmemTile, Swizzle
 
 WGMMA_M = 64  # rows of one wgmma, over its four warps
+_SWIZZLE_MODES = {128: 1, 64: 2}  # in a matrix descriptor, by a panel's bytes
 
 
 def multiplied_types(a: DType, b: DType) -> tuple[DType, DType]:
@@ -143,8 +144,8 @@ def _descriptors(tile: SmemTile, is_a: bool) -> Callable[[int], SmemDescriptor]:
     if not is_k_major and tile.dtype.size != 2:
         raise BuildError(f"an operand of {tile.dtype} must be K-major, since wgmma transposes only 16-bit elements")
     rows = tile.stored_shape[0]
-    panel_stride = rows * PANEL_BYTES
-    start = tile.base + first * (panel_columns(tile.dtype) if is_k_major else rows)
+    panel_stride = rows * tile.panel_bytes
+    start = tile.base + first * (tile.panel_columns if is_k_major else rows)
 
     # Addresses and offsets are in units of 16 bytes. Only the low word changes from one step to the next.
     leading_offset = 1 if is_k_major else panel_stride // 16
@@ -152,16 +153,16 @@ def _descriptors(tile: SmemTile, is_a: bool) -> Callable[[int], SmemDescriptor]:
     low = address + (leading_offset << 16)
     if tile.stages > 1:
         low += tile.stage_index * (tile.stage_bytes // 16)
-    swizzle_128_bytes = 1 << 30
-    high = tile.k.constant(swizzle_128_bytes | PANEL_PERIOD_BYTES // 16, U32)
+    stride_offset = 8 * tile.panel_bytes // 16
+    high = tile.k.constant(_SWIZZLE_MODES[tile.panel_bytes] << 30 | stride_offset, U32)
 
     def at(step: int) -> SmemDescriptor:
         step += first_step
         if is_k_major:
-            panel, within = divmod(step * MMA_K_BYTES, PANEL_BYTES)
+            panel, within = divmod(step * MMA_K_BYTES, tile.panel_bytes)
             offset = panel * panel_stride + within
         else:
-            offset = step * mma_k(tile.dtype) * PANEL_BYTES
+            offset = step * mma_k(tile.dtype) * tile.panel_bytes
         (descriptor,) = Vector(I64, 1, ((low + offset // 16).to(U32), high)).to(I64)
         return SmemDescriptor(descriptor, tile.dtype, is_k_major)
 

@@ -15,8 +15,8 @@ PANEL_BYTES = 128  # of one row of a panel
 PANEL_PERIOD_BYTES = 8 * PANEL_BYTES  # the TMA's swizzle repeats every eight rows, and starts from such a boundary
 
 
-def panel_columns(dtype: DType) -> int:
-    return PANEL_BYTES // dtype.size
+def panel_columns(dtype: DType, panel_bytes: int = PANEL_BYTES) -> int:
+    return panel_bytes // dtype.size
 
 
 class Swizzle(Enum):
@@ -42,17 +42,26 @@ class SmemTile:
     is_transposed: bool = False
     origin: tuple[Value | int, Value | int] = (0, 0)  # of a slice, along the stored axes
     sliced_shape: tuple[int, int] | None = None
+    panel_bytes: int = PANEL_BYTES  # or 64, for SWIZZLE_64B. Only the TMA and wgmma can address those
 
     @classmethod
     def allocate(
-        cls, k: Kernel, name: str, dtype: DType, shape: tuple[int, int], swizzle: Swizzle, stages: int = 1
+        cls,
+        k: Kernel,
+        name: str,
+        dtype: DType,
+        shape: tuple[int, int],
+        swizzle: Swizzle,
+        stages: int = 1,
+        panel_bytes: int = PANEL_BYTES,
     ) -> "SmemTile":
         rows, columns = shape
-        unit = PANEL_BYTES if swizzle is Swizzle.PANELS else VECTOR_BYTES
+        unit = panel_bytes if swizzle is Swizzle.PANELS else VECTOR_BYTES
         if columns * dtype.size % unit:
             raise BuildError(f"rows of {name} must be multiples of {unit} bytes, and {columns} of {dtype} are not")
         align = PANEL_PERIOD_BYTES if swizzle is Swizzle.PANELS else PANEL_BYTES
-        return cls(k, k.shared(name, dtype, stages * rows * columns, align), shape, swizzle, stages=stages)
+        base = k.shared(name, dtype, stages * rows * columns, align)
+        return cls(k, base, shape, swizzle, stages=stages, panel_bytes=panel_bytes)
 
     @property
     def dtype(self) -> DType:
@@ -62,6 +71,10 @@ class SmemTile:
     def shape(self) -> tuple[int, int]:
         rows, columns = self.sliced_shape or self.stored_shape
         return (columns, rows) if self.is_transposed else (rows, columns)
+
+    @property
+    def panel_columns(self) -> int:
+        return panel_columns(self.dtype, self.panel_bytes)
 
     @property
     def stage_bytes(self) -> int:
@@ -97,6 +110,7 @@ class SmemTile:
     @property
     def vectors(self) -> SwizzledTile:
         """Where each 16-byte vector of this stage lies, by its stored row and column."""
+        assert self.panel_bytes == PANEL_BYTES
         width = VECTOR_BYTES // self.dtype.size
         rows, columns = self.stored_shape
         if self.swizzle is Swizzle.PANELS and columns != panel_columns(self.dtype):

@@ -16,6 +16,7 @@ from gpukit.ptx.hopper import MBarrier, TmaDescriptor
 from gpukit.ptx.tensor_cores import mma_k
 from gpukit.ptx.values import Condition, Value
 from gpukit.ptx.vectors import Vector
+from gpukit.sizes import ceil_div
 from gpukit.targets import VECTOR_BYTES
 from gpukit.tensor_maps import TensorMap
 from gpukit.tiles.pipeline import Pipeline
@@ -23,13 +24,13 @@ from gpukit.tiles.reg import MMA_M, MMA_N, QUAD, RegTile, accumulator_first_colu
 from gpukit.tiles.smem import PANEL_BYTES, SmemTile, Swizzle, panel_columns
 
 
-def panel_map(buffer: str, layout: Layout, rows: int) -> TensorMap:
+def panel_map(buffer: str, layout: Layout, rows: int, panel_bytes: int = PANEL_BYTES) -> TensorMap:
     """The tensor map for boxes of one panel. An axis of 1 may have any stride, so it gets one that the driver takes."""
-    columns = panel_columns(layout.dtype)
+    columns = panel_columns(layout.dtype, panel_bytes)
     outer_axes = zip(layout.shape[:-1], layout.strides[:-1], strict=True)
     outer = [columns if extent == 1 else stride for extent, stride in outer_axes]
     box = (*[1] * (layout.rank - 2), rows, columns)
-    return TensorMap(buffer, layout.dtype, layout.shape, (*outer, layout.strides[-1]), box, PANEL_BYTES)
+    return TensorMap(buffer, layout.dtype, layout.shape, (*outer, layout.strides[-1]), box, panel_bytes)
 
 
 class TmaLoad:
@@ -44,18 +45,19 @@ class TmaLoad:
         stages: int,
         doc: str = "",
         multicast: bool = False,
+        panel_bytes: int = PANEL_BYTES,
     ) -> None:
         """With `multicast`, the cluster's blocks want the same tile, and each loads a part of its rows for all."""
         self.descriptor = TmaDescriptor(k, name, doc)
         self._rank = k.cluster_rank if multicast else 0
         self._blocks = k.cluster if multicast else 1
-        self.tile = SmemTile.allocate(k, f"{name}_tiles", dtype, shape, Swizzle.PANELS, stages)
+        self.tile = SmemTile.allocate(k, f"{name}_tiles", dtype, shape, Swizzle.PANELS, stages, panel_bytes)
 
     def issue(self, stage: Value, corner: Sequence[Value], full: MBarrier) -> None:
         """Starts loading a tile into `stage`, a panel at a time. The copies report their bytes to `full`."""
         *outer, row, column = corner
         rows, columns = self.tile.shape
-        width = panel_columns(self.tile.dtype)
+        width = self.tile.panel_columns
         start = self.tile.stage(stage).start
         first = self._rank * (rows // self._blocks)
         for across in range(0, columns, width):
@@ -66,10 +68,10 @@ class TmaLoad:
 class TmaPipeline:
     """A pipeline that carries one operand, and so hands out tiles in place of stage numbers."""
 
-    def __init__(self, k: Kernel, name: str, dtype: DType, shape: tuple[int, int], stages: int, doc: str = "") -> None:
-        self._load = TmaLoad(k, name, dtype, shape, stages, doc)
-        self.descriptor = self._load.descriptor
-        self.barriers = Pipeline(k, name, stages)
+    def __init__(self, k: Kernel, name: str, load: TmaLoad) -> None:
+        self._load = load
+        self.descriptor = load.descriptor
+        self.barriers = Pipeline(k, name, load.tile.stages)
 
     def producer_load(self, outer: Sequence[Value], row: Value) -> None:
         """Waits for an empty stage, and starts loading whole rows into it."""
@@ -103,7 +105,7 @@ class PanelBuffers:
         """
         k = self.k
         width = panel_columns(self._panels.dtype)
-        panels = tile.shape[1] // width
+        panels = ceil_div(tile.shape[1], width)  # the last may be part full
         buffers = self._buffers if panels % self._buffers == 0 else 1  # so that the turns go on from tile to tile
         own = SmemTile(k, self._panels.stage(warp * self._buffers).start, self._panels.shape, Swizzle.PANELS)
         for panel in range(panels):
@@ -118,15 +120,16 @@ class PanelBuffers:
     def _stores(self, tile: RegTile, panel: int, buffer: SmemTile) -> list[Callable[[], None]]:
         k = self.k
         dtype = buffer.dtype
-        width = panel_columns(dtype)
+        start = panel * panel_columns(dtype)
+        width = min(panel_columns(dtype), tile.shape[1] - start)
         if dtype.size == 2:
-            steps = width // mma_k(dtype)
-            fragments = [tile.to(dtype).fragment(0, panel * steps + step) for step in range(steps)]
-            slots = [buffer.vectors.at(k.lane % 16, k.lane // 16, across=2 * step) for step in range(steps)]
+            steps = range(width // mma_k(dtype))
+            fragments = [tile.to(dtype).fragment(0, start // mma_k(dtype) + step) for step in steps]
+            slots = [buffer.vectors.at(k.lane % 16, k.lane // 16, across=2 * step) for step in steps]
             return [partial(hopper.stmatrix, slot, fragment) for slot, fragment in zip(slots, fragments, strict=True)]
         stores: list[Callable[[], None]] = []
         for (half, row), across in itertools.product(enumerate(tile.rows), range(0, width, MMA_N)):
-            first = (panel * width + across) // QUAD
+            first = (start + across) // QUAD
             slot = buffer.vectors.element(k.lane // QUAD, accumulator_first_column(k), 8 * half, across)
             stores.append(partial(slot.store, Vector.pack(row[first : first + 2], dtype)))
         return stores
@@ -160,7 +163,7 @@ def zero_rows(tile: SmemTile, first: Value, end: Value, member: Value, members: 
     width = VECTOR_BYTES // tile.dtype.size
     start = tile.start
     zeros = Vector(tile.dtype, width, (k.constant(0, U32),) * 4)
-    row_elements = panel_columns(tile.dtype)
+    row_elements = tile.panel_columns
     with k.loop(first * row_elements + member * width, end * row_elements, members * width) as at:
         for across in range(0, columns, row_elements):
             (start + at + across * rows).store(zeros)

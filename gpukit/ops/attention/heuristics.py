@@ -116,7 +116,7 @@ def wave(spec: AttentionSpec) -> int:
 def store_buffers(spec: AttentionSpec) -> int:
     """For wgmma: the panels of O that each warp can stage, in the shared memory that is left. It needs one."""
     room = spec.target.block_shared_bytes - _BARRIER_BYTES - spec.shared_bytes
-    panels = spec.padded(spec.v_dim) * spec.dtype.size // PANEL_BYTES
+    panels = ceil_div(spec.v_dim * spec.dtype.size, PANEL_BYTES)
     return min(room // (spec.tiles.queries * PANEL_BYTES), panels, 2)
 
 
@@ -165,7 +165,7 @@ def _cost(task: AttentionTask, config: AttentionConfig) -> float:
     else:
         busiest = math.ceil(waves) * (longest + 1)
     height = _LONE_WARPGROUP_ROWS if spec.on_wgmma and tiles.warps == 4 else tiles.queries
-    step = (height + 32) * (tiles.keys + 16) * (spec.padded(spec.dim) + spec.padded(spec.v_dim))
+    step = (height + 32) * (tiles.keys + 16) * (spec.padded(spec.dim) + spec.v_columns)
     blocks = wave(spec) if config.stream_k else min(waves, 1) * wave(spec)
     step *= 1 if spec.on_wgmma else 2 * math.ceil(blocks / task.target.gpu.sms)  # which take turns on an SM
     merge = 0 if spec.split is Split.NONE else _MERGE_COST + math.ceil(waves) * step
@@ -253,8 +253,8 @@ def _registers_besides_tiles(spec: AttentionSpec) -> int:
         (4, spec.packs_heads),
         (8, spec.split is Split.STREAM_K),
         (12, scores.alibi),
-        (12, spec.mask),
-        (12, spec.mask and spec.mask.per_query),
+        (20, spec.mask),
+        (4, spec.mask and spec.mask.per_query),
         (20, scores.bias),
     ]
     return 16 + 5 * spec.padded(spec.dim) // 32 + sum(registers for registers, applies in by_option if applies)
@@ -263,7 +263,7 @@ def _registers_besides_tiles(spec: AttentionSpec) -> int:
 def fits_wgmma(spec: AttentionSpec) -> bool:
     """Whether the tiles leave enough registers and shared memory."""
     tiles = spec.tiles
-    out_scores_and_p = (2 * spec.padded(spec.v_dim) + 3 * tiles.keys) // 4
+    out_scores_and_p = (2 * spec.v_columns + 3 * tiles.keys) // 4
     room = consumer_registers(tiles.warps * WARP // WARPGROUP, producer_work(spec))
     return out_scores_and_p + _registers_besides_tiles(spec) <= room and store_buffers(spec) > 0
 

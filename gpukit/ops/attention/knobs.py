@@ -26,7 +26,7 @@ def attention_knobs(task: AttentionTask, config: AttentionConfig) -> Knobs:
 
 def _sums_fit(task: AttentionTask, config: AttentionConfig, most: int) -> dict[str, bool]:
     tiles = config.tiles
-    sums = tiles.warp_rows * (spec_of(task, config).padded(task.v_dim) + tiles.keys) // WARP
+    sums = tiles.warp_rows * (spec_of(task, config).v_columns + tiles.keys) // WARP
     return {f"at most {most} sums in a thread's registers, and it has {sums}": sums <= most}
 
 

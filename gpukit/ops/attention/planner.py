@@ -80,7 +80,10 @@ def _plan_sm90(task: AttentionTask, config: AttentionConfig, buffers: Buffers) -
     spec = spec_of(task, config)
     schedule = _schedule(task, config, spec, buffers)
     box_rows = {"q": spec.tiles.queries, "k": spec.tiles.keys, "v": spec.tiles.keys, "o": TmaStore.ROWS}
-    maps = {name: panel_map(buffers[name], task.layouts[name], box_rows[name]) for name in spec.by_tma}
+    maps = {
+        name: panel_map(buffers[name], task.layouts[name], box_rows[name], spec.panel_bytes(name))
+        for name in spec.by_tma
+    }
     scheduler = DynamicScheduler if config.balanced else StaticScheduler
     built = attention_sm90(spec, max(heuristics.store_buffers(spec), 1), scheduler)
     launch = built.launch(smaller(schedule.pieces, task.target.gpu.sms), schedule.arguments | maps)

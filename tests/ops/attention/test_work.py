@@ -1,5 +1,7 @@
 """How much work attention does, and how evenly its blocks share it. Full-size launches are traced, and not run."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -62,3 +64,9 @@ def test_tiles_that_a_padding_mask_hides_are_skipped(arch):
 def test_no_bank_conflicts(arch, options):
     totals = inspect_job(job_for("attention", arch=arch, **{"seq": 64, "seq_kv": 128} | options)).totals
     assert totals["conflicts"] == 0 < totals["wavefronts"]
+
+
+@pytest.mark.parametrize(("dim", "columns"), [(24, 32), (64, 64), (80, 96), (96, 96), (160, 160)])
+def test_wgmma_pads_v_to_a_multiple_of_32(dim, columns):
+    ptx = "".join(job_for("attention", arch="sm_90", seq=4096, head_dim=dim).ptx)
+    assert set(re.findall(r"m64n(\d+)k16\S+ {[^}]*}, {", ptx)) == {str(columns)}  # P V has its left in registers

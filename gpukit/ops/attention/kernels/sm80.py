@@ -55,7 +55,7 @@ def _mainloop(work: WorkTile, operands: "_StagedOperands") -> tuple[RegTile, lis
     operands.load_q(tile)
     pipeline = operands.kv_pipeline(work)
     q = operands.warp_q(pipeline)
-    out = RegTile.zeros(k, (warp_rows, spec.padded(spec.v_dim)))
+    out = RegTile.zeros(k, (warp_rows, spec.v_columns))
     modifier = ScoreModifier(tile, work.start, operands.bias)
     softmax = OnlineSoftmax(k, warp_rows, modifier.softmax_scale)
 
@@ -80,7 +80,7 @@ def _mainloop(work: WorkTile, operands: "_StagedOperands") -> tuple[RegTile, lis
 def _kernel(spec: AttentionSpec) -> Kernel:
     """Unasked, ptxas spills to fit a small kernel in 128 registers, so this asks for what the tiles need."""
     tiles = spec.tiles
-    out_q_and_scores = tiles.warp_rows * (spec.padded(spec.v_dim) + spec.padded(spec.dim) // 2 + tiles.keys) // WARP
+    out_q_and_scores = tiles.warp_rows * (spec.v_columns + spec.padded(spec.dim) // 2 + tiles.keys) // WARP
     registers = out_q_and_scores + (96 if spec.has_more_to_hold else 64)
     grid = "any" if spec.split is Split.STREAM_K else "all_tiles"
     return Kernel("attention", spec.target, tiles.warps * WARP, spec.doc, grid, registers if registers <= 200 else 0)

@@ -70,7 +70,7 @@ def _mainloop(
     queries, keys, values = operands.queries, operands.keys, operands.values
     depth = round_up(spec.dim, mma_k(spec.dtype))  # the rest of the last panel is zeros
     scores = RegTile.undefined(k, (MMA_M, steps.keys))
-    out = RegTile.zeros(k, (MMA_M, spec.padded(spec.v_dim)))
+    out = RegTile.zeros(k, (MMA_M, spec.v_columns))
     p = RegTile.operand_a(k, spec.dtype, scores.shape)
     modifier = _StepScores(work, bias)
     softmax = OnlineSoftmax(k, MMA_M, modifier.softmax_scale)

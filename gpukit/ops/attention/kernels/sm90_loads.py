@@ -20,7 +20,7 @@ from gpukit.tiles.cp_async import load_warp_tile, rows_between
 from gpukit.tiles.pipeline import Pipeline
 from gpukit.tiles.roles import ProducerWork, Roles
 from gpukit.tiles.smem import SmemTile, Swizzle
-from gpukit.tiles.tma import TmaPipeline
+from gpukit.tiles.tma import TmaLoad, TmaPipeline
 
 _AXES = "[batch, head, row, dim]"
 _PRODUCER_WARPS = WARPGROUP // WARP
@@ -100,15 +100,16 @@ class OperandLoads:
         self.spec = spec
         tiles = spec.tiles
 
-        def pipeline(name: str, rows: int, dim: int, stages: int) -> OperandPipeline:
-            shape = rows, spec.padded(dim)
+        def pipeline(name: str, rows: int, columns: int, stages: int) -> OperandPipeline:
+            shape = rows, columns
             if name in spec.by_tma:
-                return TmaPipeline(k, name, spec.dtype, shape, stages, _AXES)
+                load = TmaLoad(k, name, spec.dtype, shape, stages, _AXES, panel_bytes=spec.panel_bytes(name))
+                return TmaPipeline(k, name, load)
             return GatherPipeline(k, name, spec, shape, stages)
 
-        self.queries = pipeline("q", tiles.queries, spec.dim, 1)
-        self.keys = pipeline("k", tiles.keys, spec.dim, tiles.stages)
-        self.values = pipeline("v", tiles.keys, spec.v_dim, tiles.stages)
+        self.queries = pipeline("q", tiles.queries, spec.padded(spec.dim), 1)
+        self.keys = pipeline("k", tiles.keys, spec.padded(spec.dim), tiles.stages)
+        self.values = pipeline("v", tiles.keys, spec.v_columns, tiles.stages)
         pipelines = self.queries, self.keys, self.values
         self.barriers = [each.barriers for each in pipelines]
         self.descriptors: list[TmaDescriptor] = [each.descriptor for each in pipelines if isinstance(each, TmaPipeline)]

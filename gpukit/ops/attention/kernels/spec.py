@@ -7,7 +7,7 @@ from gpukit.dtypes import DType
 from gpukit.ptx.tensor_cores import mma_k
 from gpukit.sizes import round_up
 from gpukit.targets import VECTOR_BYTES, Target
-from gpukit.tiles.smem import panel_columns
+from gpukit.tiles.smem import PANEL_BYTES, panel_columns
 
 
 @dataclass(frozen=True)
@@ -103,12 +103,24 @@ class AttentionSpec(TaskSpec):
         """A head dim in shared memory, where zeros fill it up to a whole instruction, or for wgmma a whole panel."""
         return round_up(dim, panel_columns(self.dtype) if self.on_wgmma else mma_k(self.dtype))
 
+    def panel_bytes(self, operand: str) -> int:
+        """For V, panels of half the width save products at head dims such as 80 and 96."""
+        needs_half = 0 < self.v_dim * self.dtype.size % PANEL_BYTES <= PANEL_BYTES // 2
+        return PANEL_BYTES // 2 if operand == "v" and needs_half and "v" in self.by_tma else PANEL_BYTES
+
+    @property
+    def v_columns(self) -> int:
+        """Of V in shared memory, and of O in registers."""
+        if self.on_wgmma:
+            return round_up(self.v_dim, panel_columns(self.dtype, self.panel_bytes("v")))
+        return self.padded(self.v_dim)
+
     @property
     def shared_bytes(self) -> int:
         """For Q, and every stage of K, V and the bias."""
         tiles = self.tiles
         key_rows = tiles.stages * tiles.keys
-        elements = (tiles.queries + key_rows) * self.padded(self.dim) + key_rows * self.padded(self.v_dim)
+        elements = (tiles.queries + key_rows) * self.padded(self.dim) + key_rows * self.v_columns
         bias_bytes = self.scores.bias.size * self.bias_stages * tiles.queries * tiles.keys if self.scores.bias else 0
         return elements * self.dtype.size + bias_bytes
 
