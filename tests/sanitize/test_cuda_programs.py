@@ -1,6 +1,7 @@
 """`gpukit sanitize` on C++ programs."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -113,6 +114,14 @@ def test_a_static_runtime_gets_one_line(sanitize, nvcc, tmp_path):
     run = sanitize("--", tmp_path / "static")
     [line] = run.err.splitlines()
     assert run.status == 2 and line.startswith("error: static has NVIDIA's runtime linked") and "-cudart shared" in line
+
+    def reasons_when_named(name):
+        shutil.copy(tmp_path / "static", tmp_path / name)
+        return sanitize("--", tmp_path / name).report["not_simulated"]
+
+    # cuBLAS has a static runtime inside it, and so has the probe that CMake runs while it configures.
+    assert reasons_when_named("libcublas.so.13")[0].startswith("libcublas.so.13 cannot run, since")
+    assert reasons_when_named("CMakeDetermineCompilerABI_CUDA.bin") == ["no kernel was launched, so nothing was checked"]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from gpukit.sanitize.driver.status import CudaStatus, FailedCall, NotSimulated, 
 
 _UUID = b"gpukit simulator"
 _LIMITS = {0: 2**10, 1: 2**20, 2: 2**23}  # the usual bytes of a thread's stack, of printf's buffer and of the heap
-_COMPILERS = ("libnvrtc", "libnvJitLink", "libnvvm")  # they ask for private interfaces, and do without
+# These ask for private interfaces, and do without. The last is how CMake looks for a GPU while it configures.
+_BUILD_TOOLS = ("libnvrtc", "libnvJitLink", "libnvvm", "CMakeDetermineCompiler")
 _MATH_LIBRARIES = ("libcublas", "libcudnn", "libcufft", "libcurand", "libcusolver", "libcusparse", "libnccl", "libnpp")
 
 
@@ -35,7 +36,7 @@ class ContextCalls(DriverState):
     def cuGetExportTable(self, caller: int) -> None:
         """libcuda passes the path of the file that asked."""
         name = os.path.basename(read_name(caller))
-        if name.startswith(_COMPILERS):
+        if name.startswith(_BUILD_TOOLS):
             raise FailedCall(CudaStatus.NOT_SUPPORTED)
         if name.startswith(_MATH_LIBRARIES):
             raise NotSimulated(f"{name} cannot run, since it needs the private interfaces of NVIDIA's driver")

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <ctime>
 #include <map>
+#include <set>
 #include <string>
 
 namespace cg = cooperative_groups;
@@ -254,19 +255,20 @@ void texture() {
     sample<<<1, 1>>>((float *)ints(1), 0);
 }
 
-// Prints the microseconds of this thread's CPU time that an empty launch takes, among 1,000 allocations.
+// Prints the median microseconds of this thread's CPU time for an empty launch, among 1,000 allocations.
+// Each launch has another argument, so none is skipped as a repeat.
 void cost() {
     int *data[1000];
     for (int *&each : data) each = ints(1);
-    double least = 1e9;
+    std::multiset<double> times;
     for (int *each : data) {
         timespec before, after;
         clock_gettime(CLOCK_THREAD_CPUTIME_ID, &before);
         nothing<<<1, 1>>>(each);
         clock_gettime(CLOCK_THREAD_CPUTIME_ID, &after);
-        least = fmin(least, (after.tv_sec - before.tv_sec) * 1e6 + (after.tv_nsec - before.tv_nsec) / 1e3);
+        times.insert((after.tv_sec - before.tv_sec) * 1e6 + (after.tv_nsec - before.tv_nsec) / 1e3);
     }
-    printf("%.0f\n", least);
+    printf("%.0f\n", *std::next(times.begin(), times.size() / 2));
 }
 
 int main(int, char **arguments) {
