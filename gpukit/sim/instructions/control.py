@@ -1,7 +1,7 @@
 """Control flow
 
 `call` is inlined when a kernel is linked, so it needs a function defined in the module, and no recursion.
-It may go through a pointer.
+It may go through a pointer. `griddepcontrol` does nothing, since launches run in turn.
 """
 
 import numpy as np
@@ -55,6 +55,13 @@ def trap(ins: Decoder) -> Step:
         batch.fault("trap", message, "trap", threads.index)
 
     return step
+
+
+@form("griddepcontrol", "", "wait launch_dependents")
+def order_grids(ins: Decoder) -> Step:
+    ins.operands(0)
+    ins.choice(("wait", "launch_dependents"))
+    return lambda batch, threads: None
 
 
 @form("nanosleep", "u32")

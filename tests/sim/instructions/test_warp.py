@@ -129,6 +129,10 @@ def test_special_registers():
     assert sorted(got.tolist()) == sorted(expected)
 
 
+def test_a_dependent_grid_has_nothing_to_wait_for():
+    assert per_thread("griddepcontrol.wait; mov.u32 r0, 7; griddepcontrol.launch_dependents;")[0] == 7
+
+
 def test_the_clock_advances():
     body = "mov.u64 d0, %clock64; again: nanosleep.u32 20; mov.u64 d1, %globaltimer; sub.u64 d1, d1, d0;"
     assert per_thread(body + "setp.lt.u64 p0, d1, 100; @p0 bra again; mov.u32 r0, %clock;")[0] > 100
