@@ -66,7 +66,8 @@ def print_findings(findings: Iterable[Finding], indent: int = 0, console: Consol
             print_indented(who, indent + 2, console)
             print_indented(f"PTX line {site.line}: {abridged(site.instruction)}", indent + 4, console)
             if site.source:
-                print_source(site.source, indent + 4, console)
+                # It is not wrapped, so that an editor or a CI log can link it.
+                console.print(Text(" " * (indent + 4) + _from_source(site.source)), soft_wrap=True)
 
 
 def abridged(instruction: str) -> str:
@@ -74,8 +75,12 @@ def abridged(instruction: str) -> str:
     return _LONG_VECTOR.sub(r"{\1, ..., \2}", instruction)
 
 
-def print_source(source: str, indent: int, console: Console = out) -> None:
-    print_indented(f"from {source.removeprefix(os.getcwd() + os.sep)}", indent, console)
+def print_source(source: str, indent: int) -> None:
+    print_indented(_from_source(source), indent)
+
+
+def _from_source(source: str) -> str:
+    return f"from {source.removeprefix(os.getcwd() + os.sep)}"
 
 
 def print_indented(text: str | Text, indent: int, console: Console = out) -> None:

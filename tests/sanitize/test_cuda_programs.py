@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from gpukit.cli import output
 from gpukit.sanitize.session import DEFAULT_GPU, open_session, target_of
 from gpukit.sim.launch import Options
 from tests.sanitize.kit import PROGRAMS, place, sources
@@ -42,13 +43,15 @@ def test_a_graph_runs_its_nodes_and_an_edit_that_is_not_supported_fails_the_run(
     assert run.report["not_simulated"] == ["cudaGraphAddDependencies is not supported"]
 
 
-def test_a_race_is_folded_across_launches_templates_and_processes(sanitize, scenes):
+def test_a_race_is_folded_across_launches_templates_and_processes(sanitize, scenes, monkeypatch):
+    monkeypatch.chdir(scenes.parent)
+    monkeypatch.setattr(output.err, "_width", 40)
     run = sanitize("--", "sh", "-c", f"{scenes} race & {scenes} race; wait")
     [finding] = run.report["findings"]
     assert (run.status, run.out, finding["kind"], run.report["launches"]) == (1, "", "race", 10)
     assert finding["count"] == 2 * (4 * 64 + 128)
     assert sources(finding) == [place("scenes.cu", "the write"), place("scenes.cu", "the read")]
-    assert "race in kernel reverse at tile" in run.err and "scenes.cu:" in run.err
+    assert "race in kernel reverse at tile" in run.err and f"from {place('scenes.cu', 'the read')}\n" in run.err
 
 
 def test_a_suppressed_finding_is_counted(sanitize, scenes, tmp_path):
@@ -121,7 +124,9 @@ def test_a_static_runtime_gets_one_line(sanitize, nvcc, tmp_path):
 
     # cuBLAS has a static runtime inside it, and so has the probe that CMake runs while it configures.
     assert reasons_when_named("libcublas.so.13")[0].startswith("libcublas.so.13 cannot run, since")
-    assert reasons_when_named("CMakeDetermineCompilerABI_CUDA.bin") == ["no kernel was launched, so nothing was checked"]
+    assert reasons_when_named("CMakeDetermineCompilerABI_CUDA.bin") == [
+        "no kernel was launched, so nothing was checked"
+    ]
 
 
 @pytest.mark.parametrize(
