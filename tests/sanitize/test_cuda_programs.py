@@ -32,7 +32,7 @@ def test_memory_of_every_kind_and_the_programs_own_status(sanitize, scenes):
 def test_launches_of_every_kind_and_printf(sanitize, scenes):
     run = sanitize(scenes, "launches")
     assert (run.status, run.out) == (0, "before\ndevice 0 of 2\ndevice 1 of 2\nafter\n")
-    summary = "gpukit: ok; 18 launches of 6 kernels on a simulated sm_90."
+    summary = "gpukit: ok; 23 launches of 6 kernels on a simulated sm_90."
     assert run.err == f"{summary} Any GPU time that the program read is made up.\n"
     assert run.report["ok"] and "made up" in run.report["note"]
 

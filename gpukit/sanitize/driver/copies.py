@@ -88,6 +88,12 @@ class CopyCalls(MemoryCalls):
             raise InvalidCall(Finding("out-of-bounds", message, buffer=region.name, offset=address - region.base))
         return rows
 
+    def _write(self, target: ByteRows, data: Array, defined: Array | bool) -> None:
+        target.write(data, defined)
+        if target.region:
+            self.repeats.note_write(target.region)
+        self._advance_clock(target.width * target.height / BYTES_PER_US)
+
     def _copy(
         self,
         destination: int,
@@ -108,8 +114,7 @@ class CopyCalls(MemoryCalls):
 
         def copy() -> None:
             self.memory.update_defined_bytes()
-            target.write(origin.data, origin.defined)
-            self._advance_clock(width * height / BYTES_PER_US)
+            self._write(target, origin.data, origin.defined)
 
         self._enqueue(stream or 0, copy)
 
@@ -129,8 +134,7 @@ class CopyCalls(MemoryCalls):
 
         def fill() -> None:
             self.memory.update_defined_bytes()
-            target.write(_repeated(item, count), defined=True)
-            self._advance_clock(target.width * height / BYTES_PER_US)
+            self._write(target, _repeated(item, count), defined=True)
 
         self._enqueue(stream, fill)
 

@@ -34,7 +34,7 @@ class MemoryCalls(StreamCalls):
     def _reset(self) -> None:
         super()._reset()
         self.kinds: dict[int, MemoryKind] = {}  # of each allocation, by its address
-        self.repeats = Repeats(self.memory)
+        self.repeats = Repeats(self.memory, is_private=lambda region: self.kinds.get(region.base) == "device")
         self.free_bytes = self.device.memory_bytes
         self._next_address = DEVICE_ADDRESSES
         self._allocations = 0

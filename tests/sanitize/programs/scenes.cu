@@ -161,6 +161,16 @@ void launches() {
         for (int i = 0; i < 4; i++) twice<<<1, 1>>>(data + 1, data);
         EXPECT(at(data + 1) == 2 * value);
     }
+    OK(cudaMemset(data, 0, sizeof(int)));
+    twice<<<1, 1>>>(data + 1, data);
+    EXPECT(at(data + 1) == 0);
+    int *managed;
+    OK(cudaMallocManaged(&managed, sizeof(int)));
+    for (int value : {3, 3, 3, 4}) {
+        *managed = value;
+        twice<<<1, 1>>>(data, managed);
+        EXPECT(at(data) == 2 * value);
+    }
 
     printf("before\n");
     greet<<<1, 2>>>(2);
