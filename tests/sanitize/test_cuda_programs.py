@@ -80,6 +80,7 @@ def test_a_bug_is_found_at_its_line(sanitize, scenes, scene, kind, buffer, offse
 def test_calls_that_a_gpu_would_refuse_are_findings(sanitize, scenes):
     run = sanitize("--", scenes, "bad-calls")
     causes = ["block is [2048, 1, 1]", "50000 bytes", "36 bytes does not lie", "not device memory", "freed before"]
+    causes.append("called as a plain function")
     assert (run.status, run.out) == (1, "")
     assert all(cause in each["message"] for cause, each in zip(causes, run.report["findings"], strict=True))
 

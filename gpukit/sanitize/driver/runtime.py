@@ -8,6 +8,7 @@ from ctypes import c_int, c_uint
 from dataclasses import replace
 from typing import NamedTuple
 
+from gpukit.findings import Finding
 from gpukit.launchfile.mangling import plain_name
 from gpukit.sanitize.driver.api import CudaDriver
 from gpukit.sanitize.driver.copies import Slices
@@ -16,7 +17,15 @@ from gpukit.sanitize.driver.functions import DriverFunction, DriverModule
 from gpukit.sanitize.driver.launches import geometry_of, read_config
 from gpukit.sanitize.driver.pointers import read_bytes, read_list, read_name, store, store_lasting_text
 from gpukit.sanitize.driver.state import PRIMARY_CONTEXT
-from gpukit.sanitize.driver.status import CudaStatus, FailedCall, NotSimulated, demand, known_status, meaning_of
+from gpukit.sanitize.driver.status import (
+    CudaStatus,
+    FailedCall,
+    InvalidCall,
+    NotSimulated,
+    demand,
+    known_status,
+    meaning_of,
+)
 from gpukit.sanitize.journal import Journal
 from gpukit.sim.engine.regions import Region
 from gpukit.sim.launch import Options
@@ -267,6 +276,11 @@ class CudaRuntime(CudaDriver):
         self._replace_node(graph, node, lambda stream: self.cudaMemcpy3D(copy, stream))
 
     # Launches
+
+    def cudaPopCallConfiguration(self) -> None:
+        """libcudart passes this on only if there is nothing to pop."""
+        cause = "a kernel was called as a plain function, with no <<<...>>>"
+        raise InvalidCall(Finding("invalid-call", cause), CudaStatus.MISSING_CONFIGURATION)
 
     def cudaLaunchKernel(self, host: int, *launch: int) -> None:
         *shape, values, shared_bytes, stream = launch

@@ -47,6 +47,7 @@ class CudaStatus(IntEnum):
     # Only the runtime has these. The driver says INVALID_VALUE.
     INVALID_CONFIGURATION = 9, "cudaErrorInvalidConfiguration", "invalid configuration argument"
     INVALID_SYMBOL = 13, "cudaErrorInvalidSymbol", "invalid device symbol"
+    MISSING_CONFIGURATION = 52, "cudaErrorMissingConfiguration", "the launch has no configuration"
 
     @property
     def driver_name(self) -> str:

@@ -19,6 +19,7 @@ unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaS
 }
 
 cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared, cudaStream_t *stream) {
+    if (!depth) return gpukit_forward("cudaPopCallConfiguration", 0, NULL);
     struct configuration top = pushed[--depth % MAX_NESTED_LAUNCHES];
     *grid = top.grid;
     *block = top.block;

@@ -250,6 +250,8 @@ void bad_calls() {
     cudaMemcpy(host, data, 4, cudaMemcpyHostToDevice);
     cudaFree(data);
     cudaFree(data);
+    (*(void (*)(int *))nothing)(data);
+    EXPECT(cudaGetLastError() == cudaErrorMissingConfiguration);
 }
 
 void failed_assert() {
