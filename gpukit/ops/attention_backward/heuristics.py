@@ -88,15 +88,19 @@ def config_needs(task: BackwardTask, config: BackwardConfig) -> dict[str, bool]:
 
 def _margin(spec: BackwardSpec) -> int:
     """The sums that a pass gives up to its options. These keep the defaults from spilling under ptxas 12.8 and 13."""
-    demands = spec.score_arrays + (bool(spec.sequences.cu_seqlens_q) and not spec.on_wgmma)
-    if demands:  # these fit well enough alone
-        demands += 2 * spec.scores.softcap + spec.has_padding_mask
+    demands = spec.score_arrays
+    if not spec.on_wgmma:  # where a sequence's bounds and a padding mask compete with the loads' addresses
+        demands += bool(spec.sequences.cu_seqlens_q) or (spec.has_padding_mask and not demands)
+    if demands:
+        demands += 2 * spec.scores.softcap + (spec.has_padding_mask and spec.score_arrays > 0)
     margins = (0, 0, 16, 16, 32) if spec.on_wgmma else (0, 16, 16, 32)
     return margins[min(demands, len(margins) - 1)]
 
 
 def _fits(spec: BackwardSpec) -> bool:
     """Whether the pass leaves enough registers and shared memory."""
+    if spec.score_arrays and not spec.adds_dq and spec.step > (64 if spec.on_wgmma else 48):  # too many loads at once
+        return False
     return all(_pass_needs(spec, _ROOMY_SUMS - _margin(spec)).values())
 
 
@@ -113,11 +117,14 @@ def _tilings(task: BackwardTask, variant: str) -> Iterator[BackwardConfig]:
         (False, True) if columns <= _MOST_KEPT_COLUMNS else (True,),
         (8, 4) if mean_keys(task) > 4 * MMA_M else (4,),
         (True,) if task.deterministic else (False, True),
-        _steps_for(mean_queries(task), WGMMA_M if on_wgmma else 32)[:-1],
+        _steps_for(mean_queries(task), WGMMA_M if on_wgmma else 32),
     )
     for separate_dv, warps, separate_dq, step in choices:
+        if separate_dq and step == STEPS[-1]:  # a pass for dv, or fewer warps, lose less
+            continue
         config = BackwardConfig(variant, warps, step, separate_dq=separate_dq, separate_dv=separate_dv)
-        halves = (False,) if separate_dq else (False, True)  # only dq's product needs a long step
+        # Only dq's product needs a long step. On mma.sync, ptxas overlaps long halves, and spills.
+        halves = (False,) if separate_dq or (step > WGMMA_M and not on_wgmma) else (False, True)
         rest = itertools.product(halves, _steps_for(mean_keys(task), 32), (3, 2) if on_wgmma else (2,))
         configs = (replace(config, half_steps=half, key_step=keys, stages=stages) for half, keys, stages in rest)
         yield from itertools.islice((own for own in configs if all(map(_fits, passes(task, own)))), 1)
