@@ -201,7 +201,7 @@ KERNELS = [
     case("attention-backward", dtype="f32", **FEW_PACKED, **CAPPED, variant="simt"),
     case("attention-backward", kv_heads=1, seq=40, seq_kv=70, head_dim=16, causal=True),
     case("attention-backward", heads=1, seq=130, seq_kv=70, head_dim=8, kv_len=(68,), variant="wgmma").noting(
-        spare=BACKWARD_FENCES, config={"query_step": 64, "stages": 2}
+        spare=BACKWARD_FENCES, config={"query_step": 64, "stages": 2, "half_steps": False}
     ),
     case("matmul", m=13, n=11, k=5, variant="naive"),
     case("matmul", dtype="f16", m=37, n=1, k=1064, beta=1.0),

@@ -109,8 +109,17 @@ def _steps_for(rows: int, least: int) -> list[int]:
     return [step for step in STEPS if step <= least or 2 * rows > step]
 
 
+def _halving(task: BackwardTask, config: BackwardConfig) -> tuple[bool, ...]:
+    """The choices of `half_steps`, best first."""
+    if config.separate_dq:  # only dq's product needs a long step
+        return (False,)
+    if config.variant == "fused" and config.query_step > 64:  # ptxas would overlap the halves, and spill
+        return (False,)
+    return (True, False) if passes(task, replace(config, half_steps=True))[0].holds_owned else (False, True)
+
+
 def _tilings(task: BackwardTask, variant: str) -> Iterator[BackwardConfig]:
-    """All that fit, best first. Each takes whole steps if it can, and the most stages that it has room for."""
+    """All that fit, best first. Each has the most stages that it has room for."""
     on_wgmma = variant == "wgmma"
     columns = sum(map(passes(task, BackwardConfig(variant))[0].columns, ("dk", "dv")))
     choices = itertools.product(
@@ -123,9 +132,7 @@ def _tilings(task: BackwardTask, variant: str) -> Iterator[BackwardConfig]:
         if separate_dq and step == STEPS[-1]:  # a pass for dv, or fewer warps, lose less
             continue
         config = BackwardConfig(variant, warps, step, separate_dq=separate_dq, separate_dv=separate_dv)
-        # Only dq's product needs a long step. On mma.sync, ptxas overlaps long halves, and spills.
-        halves = (False,) if separate_dq or (step > WGMMA_M and not on_wgmma) else (False, True)
-        rest = itertools.product(halves, _steps_for(mean_keys(task), 32), (3, 2) if on_wgmma else (2,))
+        rest = itertools.product(_halving(task, config), _steps_for(mean_keys(task), 32), (3, 2) if on_wgmma else (2,))
         configs = (replace(config, half_steps=half, key_step=keys, stages=stages) for half, keys, stages in rest)
         yield from itertools.islice((own for own in configs if all(map(_fits, passes(task, own)))), 1)
     yield BackwardConfig(variant, 4, STEPS[-1], STEPS[-1], separate_dq=True, separate_dv=True)

@@ -31,7 +31,7 @@ def draw_job(seed, variant):
     del options["return_lse"]
     job = job_for("attention-backward", arrays, None, variant, arch, **options)
     if variant in TARGETS:
-        changes = {"half_steps": pick(rng, False, True), "splits": pick(rng, 1, job.problem.group)}
+        changes = pick(rng, {}, {"half_steps": not job.config.half_steps}) | {"splits": pick(rng, 1, job.problem.group)}
         changes |= pick(rng, {}, {}, {"separate_dv": True}, {"separate_dq": True, "query_step": 32, "key_step": 48})
         with suppress(UnsupportedError):
             job = checked(Job.unplanned(job.problem, job.target, replace(job.config, **changes), job.layouts))
@@ -41,3 +41,9 @@ def draw_job(seed, variant):
 @pytest.mark.parametrize(("variant", "seed"), [(variant, seed) for variant in DRAWS for seed in range(DRAWS[variant])])
 def test_a_random_call(variant, seed):
     check(*draw_job(seed, variant))
+
+
+def test_wgmma_with_k_and_v_in_registers():
+    job = job_for("attention-backward", arch="sm_90", heads=1, seq=130, seq_kv=140, head_dim=40, window=99)
+    assert "ldmatrix" in job.ptx[1]
+    check(job)

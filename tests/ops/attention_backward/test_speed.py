@@ -34,7 +34,7 @@ def test_wgmma_has_no_spill_and_is_not_serialised(name, compiler, request, monke
     assert sass.count("WARPGROUP.DEPBAR") == entries[0].ptx.count("wgmma.wait_group")
     if name.startswith("dim"):
         overlapped = re.search(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", sass, re.DOTALL)[1]
-        assert overlapped.count("MUFU.EX2") == job.config.query_step // 2
+        assert overlapped.count("MUFU.EX2") == job.config.query_step // (4 if job.config.half_steps else 2)
 
 
 @pytest.mark.usefixtures("ptxas")

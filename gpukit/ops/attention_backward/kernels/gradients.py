@@ -19,6 +19,7 @@ from gpukit.tiles.reg import MMA_M, MMA_N, RegTile, accumulator_first_column
 from gpukit.tiles.smem import SmemTile
 
 PerScore = Sequence[Iterable[Value | None]]  # for each of a thread's rows
+Owned = Sequence[SmemTile | RegTile]  # the left operands of S, and of dP
 StepTerms = Mapping[str, Pointer]  # where shared memory has each row term of a step's queries
 
 
@@ -50,7 +51,7 @@ class TileGradients:
         return [(terms + place).load(exists) for place, exists in zip(places, self._scores.row_is_seen, strict=True)]
 
     def of_step(
-        self, step: StreamStep, owned: Sequence[SmemTile], streamed: Sequence[SmemTile], terms: StepTerms
+        self, step: StreamStep, owned: Owned, streamed: Sequence[SmemTile], terms: StepTerms
     ) -> Iterator[StepPart]:
         """Makes each part in turn. The tiles are the operands of S, and then of dP."""
         spec = self.spec
@@ -63,7 +64,7 @@ class TileGradients:
             yield StepPart(first, first + spec.part == spec.step, own_rows, rounded_p, rounded_ds)
 
     def _of_part(
-        self, step: StreamStep, owned: Sequence[SmemTile], streamed: Sequence[SmemTile], terms: StepTerms
+        self, step: StreamStep, owned: Owned, streamed: Sequence[SmemTile], terms: StepTerms
     ) -> tuple[RegTile, RegTile]:
         k = self.k
         spec = self.spec

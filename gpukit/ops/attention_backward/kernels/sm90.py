@@ -7,7 +7,7 @@ The products are those of `sm80.py`. A producer thread loads the tiles by TMA, a
 from functools import cache
 
 from gpukit.dtypes import F32, I32
-from gpukit.ops.attention_backward.kernels.gradients import StepTerms, TileGradients
+from gpukit.ops.attention_backward.kernels.gradients import Owned, StepTerms, TileGradients
 from gpukit.ops.attention_backward.kernels.owned_tile import OwnedTile, StreamStep, StreamWalk
 from gpukit.ops.attention_backward.kernels.results import store_gradients
 from gpukit.ops.attention_backward.kernels.row_terms import padded_row, row_term
@@ -19,7 +19,7 @@ from gpukit.ptx.hopper import MBarrier
 from gpukit.ptx.tensor_cores import wgmma_wait
 from gpukit.ptx.values import Value, maximum, minimum
 from gpukit.targets import WARP, WARPGROUP
-from gpukit.tiles.mma import WGMMA_M, mma
+from gpukit.tiles.mma import WGMMA_M, load_operand_a, mma
 from gpukit.tiles.pipeline import Pipeline
 from gpukit.tiles.reg import MMA_M, RegTile
 from gpukit.tiles.roles import ProducerWork, Roles
@@ -144,16 +144,18 @@ class _TmaOperands:
             self.loads[name].issue(stage, [rows.entry, head, row + rows.first, row * 0], full)
         return full
 
-    def wait_for_owned(self, roles: Roles) -> list[SmemTile]:
-        """Returns the warpgroup's rows, as the left operands of S and dP."""
+    def wait_for_owned(self, roles: Roles) -> Owned:
+        """Returns the left operands of S and dP."""
         spec = self.spec
         tile = self._tile
         self.owned.consumer_wait()
         if spec.owns_keys and spec.may_have_unused_keys:
             first, end = (key - tile.first_row for key in tile.keys_in_use)
             self._zero_outside([self.tiles[name] for name in spec.loaded], first, end, roles)
-        own = {name: self.tiles[name].slice_rows(roles.warpgroup * WGMMA_M, WGMMA_M) for name in spec.owned}
-        return [rows.slice_columns(0, spec.depth(name)) for name, rows in own.items()]
+        own = [self.tiles[name].slice_columns(0, spec.depth(name)) for name in spec.loaded]
+        if spec.holds_owned:
+            return [load_operand_a(rows.slice_rows(roles.warp * MMA_M, MMA_M)) for rows in own]
+        return [rows.slice_rows(roles.warpgroup * WGMMA_M, WGMMA_M) for rows in own]
 
     def wait_for_step(self, step: StreamStep, roles: Roles) -> Value:
         """Returns its stage."""

@@ -119,9 +119,16 @@ class BackwardSpec(TaskSpec):
         return self.step // 2 if self.half_steps else self.step
 
     @property
+    def holds_owned(self) -> bool:
+        """Whether K and V stay in registers, so that wgmma reads less shared memory. Only a plain half step has room."""
+        is_narrow = max(self.dim, self.v_dim) <= panel_columns(self.dtype) <= self.part
+        return self.on_wgmma and self.half_steps and is_narrow and not (self.scores.softcap or self.score_arrays)
+
+    @property
     def sums(self) -> int:
         """The most registers that a thread's tiles take at once."""
         kept = sum(map(self.columns, self.kept_gradients))
+        kept += sum(map(self.depth, self.loaded)) // 2 * self.holds_owned
         tiles = 1 + self.needs_ds * (1 + self.scores.softcap)  # S, dP and the cap's derivatives
         for_dq = self.part + self.dq_slice_columns if self.adds_dq else 0  # P and dS are then packed in pairs
         return MMA_M * (kept + max(self.part * tiles, for_dq)) // WARP
