@@ -73,6 +73,8 @@ PROBLEMS = {
         "attention --variant wgmma --kv-heads 1 --seq 40 --seq-kv 2001 --mask random --set splits=5",
         "attention --variant wgmma --batch 2 --kv-heads 1 --seq 40 --seq-kv 2001 --kv-len 2001,70 --page-size 7",
         "attention-backward --variant wgmma --heads 1 --seq 300 --head-dim 128",
+        "attention-backward --variant wgmma --cu-seqlens-q 0,0,290 --cu-seqlens-kv 0,9,300 --head-dim 40",
+        "attention-backward --variant wgmma --heads 1 --seq 150 --softcap 2 --bias --return-dbias",
         "attention-backward --variant wgmma --kv-heads 1 --seq 400 --causal --kv-len 390 --deterministic",
         "matmul --variant wgmma --dtype f16 --m 1000 --n 1016 --k 520",  # in clusters
         "matmul --variant wgmma --dtype bf16 --m 200 --n 201 --k 840 --bias --activation gelu --set splits=3",
@@ -111,7 +113,7 @@ BENCHMARKS = {
     "attention-layouts": ("attention", "torch", ["paged-decode page_size=16", "packed-prefill"]),
     "matmul": ("matmul", "torch", ["llama3-8b-qkv", "square-4k-mma", "matrix-vector bf16", "sgemm precision=full"]),
     "matmul-8-bit": ("matmul", "torch", ["int8", "fp8-rows"]),
-    "attention-backward": ("attention-backward", "torch", ["dim128-16k causal", "llama3-8b"]),
+    "attention-backward": ("attention-backward", "torch", ["llama3-70b-16k", "dim128-16k causal"]),
     "transpose": ("transpose", "torch,compile", ["square f16", "odd f16"]),
     "softmax": ("softmax", "torch,compile", ["wide f16", "llama2-vocabulary bf16", "few-wide-rows", "causal-scores"]),
     "ger": ("ger", "torch", ["square f16"]),

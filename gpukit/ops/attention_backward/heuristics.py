@@ -21,7 +21,7 @@ STEPS = (128, 96, 64, 48, 32, 16)
 
 _ROOMY_SUMS = 192  # which leave enough registers for the rest
 _MOST_KEPT_COLUMNS = 320  # of dk and dv together
-_ONE_PASS_DIM = 128
+_ONE_PASS_DIM = 128  # above it, head dims are what forces a second pass
 _BARRIER_BYTES = 256
 _BLOCK_STEPS = 4  # the steps that a block's start and end take as long as, by estimate
 _PART_STEPS = 4  # likewise, for storing and summing its parts
@@ -91,7 +91,7 @@ def _margin(spec: BackwardSpec) -> int:
     demands = spec.score_arrays
     if not spec.on_wgmma:  # where a sequence's bounds and a padding mask compete with the loads' addresses
         demands += bool(spec.sequences.cu_seqlens_q) or (spec.has_padding_mask and not demands)
-    if demands:
+    if demands:  # a cap or a padding mask fits by itself, but not beside those
         demands += 2 * spec.scores.softcap + (spec.has_padding_mask and spec.score_arrays > 0)
     margins = (0, 0, 16, 16, 32) if spec.on_wgmma else (0, 16, 16, 32)
     return margins[min(demands, len(margins) - 1)]

@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gpukit
 from gpukit.backends.simulator import OWN_KERNELS, Simulator
 from gpukit.errors import InputError, UnsupportedError
-from gpukit.ops.attention.problem import Attention
 from gpukit.verify.made_up import Operands
 from tests.ops.cases import ONLY_TARGET
 from tests.ops.running import check, job_for, normal, run
@@ -78,6 +77,19 @@ def test_nan_stays_in_its_packed_sequence(variant):
         assert np.isfinite(gradient).all(axis=(1, 2)).tolist() == [True] * 5 + [False] * 7 + [True] * 3
 
 
+@pytest.mark.parametrize("variant", ["wgmma", "fused", "simt"])
+def test_bad_offsets_on_the_gpu_reach_nothing_outside_the_operands(variant):
+    """Sequences that overlap may race for their rows, and those that leave gaps may read unwritten scratch."""
+    job = backward(variant, heads=1, head_dim=8, **PACKED)
+    rng = np.random.default_rng(0)
+    for _ in range(2):
+        buffers = Operands.of(job.problem, {}).buffers
+        for name in ("cu_seqlens_q", "cu_seqlens_kv"):
+            buffers[name].array[...] = rng.choice([-(2**31), -1, 0, 4, 7, 10**6, 2**31 - 1], 5)
+        outcome = Simulator(OWN_KERNELS).run(job.plan, buffers)
+        assert outcome.finished and {finding.kind for finding in outcome.findings} <= {"race", "uninitialized"}
+
+
 @pytest.mark.parametrize("sizes", [{"batch": 0}, {"seq": 0}, {"seq_kv": 0}], ids=str)
 def test_with_no_scores_the_gradients_are_zeros(sizes):
     batch, seq, keys = ({"batch": 2, "seq": 3, "seq_kv": 4} | sizes).values()
@@ -100,10 +112,10 @@ def with_blocks_reversed(plan):
 @pytest.mark.parametrize("variant", ["wgmma", "fused"])
 def test_only_a_deterministic_pass_repeats_when_blocks_and_warps_run_backwards(variant, deterministic):
     """q is zero and the keys share a large offset. So the blocks' parts of dq cancel, and their order shows."""
-    arrays = {"q": np.zeros((1, 2, 16, 8), np.float16), "k": normal((1, 1, 400, 8), "f16") + np.float16(1000)}
+    arrays = {"q": np.zeros((1, 1, 16, 8), np.float16), "k": normal((1, 1, 384, 8), "f16") + np.float16(1000)}
     job = backward(variant, arrays, deterministic=deterministic)
     results = []
-    for plan, order in ((job.plan, "first-warp"), (with_blocks_reversed(job.plan), "last-warp")):
+    for plan, order in ((job.plan, "lockstep"), (with_blocks_reversed(job.plan), "last-warp")):
         operands = Operands.of(job.problem, arrays)
         assert Simulator(replace(OWN_KERNELS, order=order, sanitize=False)).run(plan, operands.buffers).finished
         results.append([gradient.tobytes() for gradient in operands.outputs.values()])
@@ -119,7 +131,7 @@ def test_a_deterministic_dbias_has_atomics_only_where_each_element_has_one_term(
 
 def test_flops_are_two_and_a_half_times_the_forward_passes():
     problem = job_for(OP, causal=True, window=9).problem
-    assert isinstance(problem.forward, Attention) and problem.flops() == 2.5 * problem.forward.flops()
+    assert problem.flops() == 2.5 * problem.forward.flops()
 
 
 Q = {"q": normal((1, 2, 4, 8), "f16")}

@@ -26,8 +26,8 @@ from gpukit.tiles.roles import ProducerWork, Roles
 from gpukit.tiles.smem import SmemTile
 from gpukit.tiles.tma import TmaLoad, zero_rows
 
-_FEW_SUMS = 160
-_FEW_COLUMNS = 128
+_FEW_SUMS = 160  # with which a consumer has registers to spare
+_FEW_COLUMNS = 128  # more take so many boxes that the producer would spill
 
 
 @cache

@@ -120,7 +120,7 @@ class BackwardSpec(TaskSpec):
 
     @property
     def holds_owned(self) -> bool:
-        """Whether K and V stay in registers, so that wgmma reads less shared memory. Only a plain half step has room."""
+        """Whether K and V stay in registers, which spares shared memory. Only a plain half step has room."""
         is_narrow = max(self.dim, self.v_dim) <= panel_columns(self.dtype) <= self.part
         return self.on_wgmma and self.half_steps and is_narrow and not (self.scores.softcap or self.score_arrays)
 
