@@ -188,6 +188,30 @@ def test_a_backward_peer_works_from_the_given_o_and_lse(trial, options, monkeypa
     assert ready.verdict().findings == []
 
 
+def test_the_packed_backward_peer_works_from_the_given_o_and_lse(trial, torch, monkeypatch):
+    """The stand-in saves what varlen_attn does. Its own o and lse are zeros, so only the given ones can pass."""
+    from torch.nn.attention import varlen
+
+    class Attend(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, q, k, v):
+            o = torch.zeros_like(q)
+            ctx.save_for_backward(q, k, v, o, torch.zeros(q.shape[1], q.shape[0]))
+            return o
+
+        @staticmethod
+        def backward(ctx, do):
+            *operands, lse = ctx.saved_tensors
+            q, k, v, o, do = (each.transpose(0, 1).float() for each in (*operands, do))
+            p = torch.exp(q @ k.mT - lse[..., None])
+            ds = p * (do @ v.mT - (do * o).sum(-1, keepdim=True))
+            return tuple(each.transpose(0, 1).half() for each in (ds @ k, ds.mT @ q, p.mT @ do))
+
+    monkeypatch.setattr(varlen, "varlen_attn", lambda q, k, v, *_, **__: Attend.apply(q, k, v))
+    offsets = {"cu_seqlens_q": (0, 5), "cu_seqlens_kv": (0, 7)}
+    assert trial("attention-backward", "varlen", **offsets, head_dim=16, scale=1.0).verdict().findings == []
+
+
 def test_only_flex_attention_gives_the_log_sum_exp(trial):
     options = {"seq": 6, "seq_kv": 4, "causal": True, "return_lse": True}
     assert trial("attention", "flex", **options).verdict().findings == []

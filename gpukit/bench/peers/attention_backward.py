@@ -8,7 +8,7 @@ from gpukit.bench.peers.libraries import TORCH, Peer, PeerCall, Prepare, Tensors
 from gpukit.errors import UnsupportedError
 from gpukit.ops.attention_backward.problem import AttentionBackward
 
-_SAVE_AN_LSE = ("flash", "cudnn", "efficient")
+_SAVE_AN_LSE = ("flash", "cudnn", "efficient", "varlen")
 
 
 def _backward(torch: Any, problem: AttentionBackward, tensors: Tensors, forward: Prepare) -> PeerCall:
@@ -36,10 +36,14 @@ def _backward(torch: Any, problem: AttentionBackward, tensors: Tensors, forward:
 def _replace_results(o: Any, saved: list[Any], tensors: Tensors) -> None:
     """Puts the operands o and lse in place of those that the back end saved, so that it has the reference's inputs."""
     lse = tensors["lse"]
-    candidates = [own for own in saved if own.dtype == lse.dtype and own.ndim >= 3 and own.shape[3:] in ((), (1,))]
-    if len(candidates) != 1 or lse.ndim != 3:
+    if lse.ndim == 2:  # packed sequences, whose heads come first there
+        candidates = [own.T for own in saved if own.dtype == lse.dtype and own.shape == lse.T.shape]
+    else:  # some back ends pad it, or give it a last axis of 1
+        padded = [own for own in saved if own.dtype == lse.dtype and own.ndim >= 3 and own.shape[3:] in ((), (1,))]
+        candidates = [own[:, :, : lse.shape[2]] for own in padded]
+    if len(candidates) != 1:
         raise UnsupportedError("this back end saves no single log-sum-exp for the case")
-    candidates[0][:, :, : lse.shape[2]].view(lse.shape).copy_(lse)  # some pad it, or give it a last axis of 1
+    candidates[0].view(lse.shape).copy_(lse)
     o.copy_(tensors["o"])
 
 
