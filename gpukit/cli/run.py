@@ -95,9 +95,11 @@ def _run(
 
 
 def _warn_about_inputs(request: Request, problem: AnyProblem, files: InputFiles) -> None:
-    absent = [name for name in problem.inputs if name not in files.arrays]
-    if files.arrays and absent:
-        notice(f"No file gives {' or '.join(absent)}, so random numbers stand in.")
+    absent = [name for name in problem.inputs if files.arrays and name not in files.arrays]
+    if random := [name for name in absent if name not in problem.derived_inputs]:
+        notice(f"No file gives {' or '.join(random)}, so random numbers stand in.")
+    if derived := [name for name in absent if name in problem.derived_inputs]:
+        notice(f"No file gives {' or '.join(derived)}, so NumPy works that out from the other inputs.")
     for advice in problem.flag_advice(request.options, files.arrays):
         notice(advice)
     for path, dtype in files.overflowed:

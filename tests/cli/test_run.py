@@ -327,3 +327,10 @@ def test_a_gpu_without_pycuda_stops_with_the_fix():
 @pytest.mark.standin(devices=0)
 def test_asking_for_an_absent_gpu():
     assert "--backend sim" in refusal("run ger --backend cuda")
+
+
+def test_the_notice_tells_random_inputs_from_those_that_are_worked_out():
+    files = saved(**dict.fromkeys("qkv", normal(1, 1, 4, 8, dtype="f2")))
+    with without_ptxas():
+        notices = fine(f"run attention-backward {files} --backend sim --json").err
+    assert "No file gives do, so random" in notices and "No file gives o or lse, so NumPy" in notices

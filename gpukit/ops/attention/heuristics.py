@@ -8,7 +8,7 @@ from dataclasses import replace
 from gpukit.ops.attention.config import AttentionConfig, AttentionTask
 from gpukit.ops.attention.kernels.sm90_loads import producer_work
 from gpukit.ops.attention.kernels.spec import AttentionSpec, Split, Tiles
-from gpukit.ops.attention.lowering import Numbering, spec_of
+from gpukit.ops.attention.lowering import LINE_LIMIT, Numbering, spec_of
 from gpukit.ops.attention.staging import has_vector_rows, staged_operands
 from gpukit.sizes import ceil_div, next_power_of_two, round_up
 from gpukit.targets import WARP, WARPGROUP, Feature
@@ -134,6 +134,10 @@ def _splits_by_length(task: AttentionTask, spec: AttentionSpec) -> bool:
     return is_ragged and task.seq_kv >= _LONG_KEYS and (has_few_queries or tiles < 2 * wave(spec))
 
 
+def _can_plan(task: AttentionTask, config: AttentionConfig) -> bool:
+    return not config.stream_k or Numbering(task, spec_of(task, config)).longest_line < LINE_LIMIT
+
+
 def _most_splits(task: AttentionTask) -> int:
     return max(1, min(_keys_in_reach(task) // LEAST_SPLIT_KEYS, _MOST_SPLITS))
 
@@ -175,13 +179,13 @@ def _cost(task: AttentionTask, config: AttentionConfig) -> float:
 def _ways_to_split(task: AttentionTask, config: AttentionConfig) -> list[AttentionConfig]:
     spec = spec_of(task, config)
     streamed = replace(config, stream_k=True)
-    if _splits_by_length(task, spec):
+    if _splits_by_length(task, spec) and _can_plan(task, streamed):
         return [streamed]
     tiles = _tile_count(task, spec)
     if tiles >= 2 * wave(spec) or _most_splits(task) == 1:
         return [config]
     in_one_wave = min(max(wave(spec) // tiles, 1), _most_splits(task))
-    return [config, replace(config, splits=in_one_wave), streamed]
+    return [config, replace(config, splits=in_one_wave), *[streamed] * _can_plan(task, streamed)]
 
 
 def _packings(task: AttentionTask) -> tuple[bool, ...]:
@@ -221,6 +225,7 @@ def configure_fused(task: AttentionTask) -> AttentionConfig:
     unsplit = [_with_mma_tiles(task, AttentionConfig("fused", packs_heads=packs)) for packs in _packings(task)]
     configs = [own for config in unsplit for own in _ways_to_split(task, config)]
     configs = [_with_mma_tiles(task, config) if config.stream_k else config for config in configs]
+    configs = [config for config in configs if _can_plan(task, config)] or unsplit  # new tiles may take more steps
     return min(configs, key=lambda config: _cost(task, config))
 
 
@@ -233,8 +238,9 @@ def configure_decode(task: AttentionTask) -> AttentionConfig:
     choices = [Tiles(warps, MMA_M, keys, stages) for keys in steps for stages in (3, 2)]
     config = _most_resident(task, AttentionConfig("decode"), choices, enough_warps=4)
     spec = spec_of(task, config)
-    if _splits_by_length(task, spec):
-        return replace(config, stream_k=True)
+    streamed = replace(config, stream_k=True)
+    if _splits_by_length(task, spec) and _can_plan(task, streamed):
+        return streamed
     tiles = _tile_count(task, spec)
 
     def fullness(splits: int) -> float:

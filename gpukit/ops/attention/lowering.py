@@ -6,6 +6,7 @@ from gpukit.dtypes import F32, F64, UNSIGNED
 from gpukit.ops.attention.config import AttentionConfig, AttentionTask
 from gpukit.ops.attention.kernels.masking import KEYS_PER_LANE
 from gpukit.ops.attention.kernels.spec import AttentionSpec, MaskSpec, Split
+from gpukit.ops.attention.kernels.work import START_STEPS
 from gpukit.plan import Argument
 from gpukit.sizes import ceil_div, larger, smaller
 from gpukit.tiles.indexing import Divisor
@@ -13,6 +14,7 @@ from gpukit.tiles.indexing import Divisor
 _AXES = ("batch", "head", "row", "column")
 _OTHER_AXES = {"page_table": ("batch", "column")}
 _FUSED = ("fused", "decode", "wgmma")
+LINE_LIMIT = 2**30  # places in Stream-K's line are 32-bit
 
 
 def spec_of(task: AttentionTask, config: AttentionConfig) -> AttentionSpec:
@@ -101,6 +103,11 @@ class Numbering:
     @property
     def slot_rows(self) -> int:
         return smaller(self.rows, self.spec.tiles.queries)
+
+    @property
+    def longest_line(self) -> int:
+        """Stream-K's steps, if every tile had all the keys. Bad offsets on the GPU can make it so."""
+        return self.heads * self.head_tiles * (ceil_div(self.task.seq_kv, self.spec.tiles.keys) + 1 + START_STEPS)
 
     def arguments(self) -> dict[str, int]:
         by_head = self.spec.numbers_by_head

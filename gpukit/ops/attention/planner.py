@@ -11,7 +11,7 @@ from gpukit.ops.attention.kernels.sm80 import attention_sm80
 from gpukit.ops.attention.kernels.sm90 import attention_sm90
 from gpukit.ops.attention.kernels.spec import AttentionSpec, Split
 from gpukit.ops.attention.kernels.work import SPLIT_TILES, START_STEPS
-from gpukit.ops.attention.lowering import Numbering, divisors, operand_arguments, spec_of
+from gpukit.ops.attention.lowering import LINE_LIMIT, Numbering, divisors, operand_arguments, spec_of
 from gpukit.ops.attention.staging import Buffers, with_staging
 from gpukit.ops.attention.unfused import configure_unfused, plan_unfused, unfused_obstacle
 from gpukit.ops.problem import require
@@ -46,11 +46,11 @@ def _schedule(task: AttentionTask, config: AttentionConfig, spec: AttentionSpec,
         scratch = {}
         arguments |= {"all_tiles": pieces, **divisors(splits=config.splits)}
     else:
-        line = tiles * (ceil_div(task.seq_kv, spec.tiles.keys) + 1 + START_STEPS)  # at its longest
-        require(line < 2**30, "under 2^30 steps in all, for stream_k")
+        line = numbering.longest_line
+        require(line < LINE_LIMIT, "under 2^30 steps in all, for stream_k")
         least_steps = ceil_div(heuristics.LEAST_SPLIT_KEYS, spec.tiles.keys) + START_STEPS
         pieces = split_tiles = smaller(heuristics.wave(spec), ceil_div(line, least_steps))
-        slots = pieces + tiles
+        slots = 2 * pieces
         scratch = {SPLIT_TILES: pieces * 2 * I32.size}
         arguments["least_steps"] = least_steps
 

@@ -46,7 +46,16 @@ def test_pages_follow_their_table_and_are_not_copied(variant):
 def test_bad_numbers_on_the_gpu_reach_nothing_outside_the_operands(variant, stream_k, layout):
     """Sequences that overlap may race for their rows of o. Zeros leave no work at all, as in an idle CUDA graph."""
     job = job_for("attention", variant=variant, arch=ONLY_TARGET.get(variant), head_dim=8, causal=True, **layout)
-    job = configured(job, stream_k=stream_k)
+    check_bad_numbers(configured(job, stream_k=stream_k))
+
+
+@pytest.mark.parametrize("variant", ["simt", "fused", "wgmma"])
+def test_bad_offsets_keep_the_backward_pass_inside_its_operands_too(variant):
+    options = {"head_dim": 8, "causal": True, **PACKED}
+    check_bad_numbers(job_for("attention-backward", variant=variant, arch=ONLY_TARGET.get(variant), **options))
+
+
+def check_bad_numbers(job):
     rng = np.random.default_rng(0)
     for choices in [[0], *[[-(2**31), -1, 0, 4, 21, 10**6, 2**31 - 1]] * 4]:
         buffers = Operands.of(job.problem, {}).buffers

@@ -70,3 +70,27 @@ def test_no_bank_conflicts(arch, options):
 def test_wgmma_pads_v_to_a_multiple_of_32(dim, columns):
     ptx = "".join(job_for("attention", arch="sm_90", seq=4096, head_dim=dim).ptx)
     assert set(re.findall(r"m64n(\d+)k16\S+ {[^}]*}, {", ptx)) == {str(columns)}  # P V has its left in registers
+
+
+def evenly_packed(batch, queries, keys):
+    steps = {"cu_seqlens_q": queries, "cu_seqlens_kv": keys}
+    return {name: tuple(range(0, (batch + 1) * step, step)) for name, step in steps.items()}
+
+
+@pytest.mark.parametrize(("variant", "queries"), [("decode", 1), ("fused", 17), ("wgmma", 17)])
+def test_a_batch_too_large_for_stream_k_is_planned_without_it(variant, queries):
+    def config(batch):
+        job = job_for("attention", variant=variant, arch="sm_90", heads=16, **evenly_packed(batch, queries, 1024))
+        assert job.plan.launches
+        return job.config
+
+    assert config(64).stream_k and not config(4096).stream_k
+
+
+def test_stream_k_needs_no_more_scratch_for_more_sequences():
+    def scratch(batch):
+        job = job_for("attention", **LLAMA, **evenly_packed(batch, 32, 4096))
+        assert job.config.stream_k
+        return job.plan.scratch
+
+    assert scratch(256) == scratch(64)

@@ -8,7 +8,7 @@ from gpukit.ops.attention.kernels.parameters import size
 from gpukit.ops.attention.kernels.query_tile import QueryTile
 from gpukit.ops.attention.kernels.results import PART_SUMS_DOC, PARTS_DOC, finish_row, part_row
 from gpukit.ops.attention.kernels.spec import AttentionSpec, Split
-from gpukit.ops.attention.kernels.work import SPLIT_TILES
+from gpukit.ops.attention.kernels.work import SPLIT_TILES, stream_k_slot
 from gpukit.ptx.builder import Built, Kernel
 from gpukit.ptx.values import Value, assign, fma, select
 from gpukit.sizes import ceil_div
@@ -32,7 +32,7 @@ def combine(spec: AttentionSpec) -> Built:
     k = Kernel("attention_merge", spec.target, THREADS, "Weighs each part by its sum of exponentials.", registers=80)
     threads_per_row = spec.v_dim // COLUMNS
     split_tile, block = Divisor(k, "tile_blocks", f"ceil(slot_rows * {threads_per_row} / {THREADS})").divide(k.block)
-    number, first_slot, parts = _parts_of(k, spec, split_tile)
+    number, parts = _parts_of(k, spec, split_tile)
     place = (block * THREADS + k.thread).to(U32)
     row_in_tile = (place // threads_per_row).to(I32)
     column = (place % threads_per_row).to(I32) * COLUMNS
@@ -46,7 +46,7 @@ def combine(spec: AttentionSpec) -> Built:
     out = [k.var(0, F32) for _ in range(COLUMNS)]
     with k.loop(0, parts, _PARTS_AT_ONCE, at_least_once=True) as first:
         loaded = [
-            _load_part(k, spec, first_slot + first + at, row_in_tile, column, first + at < parts)
+            _load_part(k, spec, _slot(k, spec, split_tile, first + at), row_in_tile, column, first + at < parts)
             for at in range(_PARTS_AT_ONCE)
         ]
         maxima, sums, values = zip(*loaded, strict=True)
@@ -63,12 +63,18 @@ def combine(spec: AttentionSpec) -> Built:
     return k.finish()
 
 
-def _parts_of(k: Kernel, spec: AttentionSpec, split_tile: Value) -> tuple[Value, Value, Value]:
-    """The tile's number, its first slot, and how many parts it has. Stream-K splits at most one for each block."""
+def _parts_of(k: Kernel, spec: AttentionSpec, split_tile: Value) -> tuple[Value, Value]:
+    """The tile's number, and how many parts it has. Stream-K splits at most one for each block."""
     if spec.split is Split.EVEN:
-        return split_tile, split_tile * size(k, "splits"), size(k, "splits")
+        return split_tile, size(k, "splits")
     number, parts = (k.input(SPLIT_TILES, I32, "[block, 2]", 2) + split_tile * 2).load_vector(2).to(I32)
-    return number, split_tile + number, parts
+    return number, parts
+
+
+def _slot(k: Kernel, spec: AttentionSpec, split_tile: Value, part: Value) -> Value:
+    if spec.split is Split.EVEN:
+        return split_tile * size(k, "splits") + part
+    return stream_k_slot(split_tile + part, is_first=part == 0)
 
 
 def _load_part(

@@ -117,11 +117,16 @@ def _stream_k(k: Kernel, spec: AttentionSpec, warp: Value) -> Iterator[WorkTile]
             if spec.on_wgmma:  # it takes a step even for an empty part, and that must not be another part's
                 first_step = select(first_step < end_step, first_step, past_the_last)
             keys = _part(spec, *_aligned(spec, *tile.keys), first_step, minimum(end_step, past_the_last))
-            yield WorkTile(tile, *keys, slot=k.block + number, is_whole=is_first & is_last)
+            yield WorkTile(tile, *keys, stream_k_slot(k.block, is_first), is_whole=is_first & is_last)
         tile_begin.set(tile_end)
         number += 1
     record = k.output(SPLIT_TILES, I32, "[block, 2]", 2) + k.block * 2
     record.store(Vector.pack([split_tile, parts], I32), where=k.thread == k.threads - 1)
+
+
+def stream_k_slot(block: Value, is_first: Value) -> Value:
+    """A block stores at most two parts: one that continues a tile, and the first of another."""
+    return 2 * block + is_first.to(I32)
 
 
 def _head_tiles(k: Kernel) -> Value:
