@@ -14,10 +14,10 @@ from gpukit.targets import WARP
 _MOST_SUMS = 384  # a thread's part of O and of the scores; far more could only spill, and would be slow to build
 _WGMMA_SUMS = {4: 208, 8: 200, 12: 128}  # by warps; wgmma's accumulators cannot spill
 _LEAST_SPLIT_KEYS = 16
+_MOST_WARPS_BESIDE_BUSY_PRODUCER = 8  # more would leave it too few registers
 
 _KEYS = Knob("tiles.keys", range(16, 257, 16))
 _STAGES = Knob("tiles.stages", range(2, 9))
-_PACKS_HEADS = Knob("packs_heads", SWITCH)
 
 
 def attention_knobs(task: AttentionTask, config: AttentionConfig) -> Knobs:
@@ -30,13 +30,26 @@ def _sums_fit(task: AttentionTask, config: AttentionConfig, most: int) -> dict[s
     return {f"at most {most} sums in a thread's registers, and it has {sums}": sums <= most}
 
 
+def _needs_light_producer(config: AttentionConfig) -> bool:
+    return config.variant == "wgmma" and config.tiles.warps > _MOST_WARPS_BESIDE_BUSY_PRODUCER
+
+
+def _packs_heads(config: AttentionConfig) -> Knob:
+    return Knob("packs_heads", SWITCH, implied=False if _needs_light_producer(config) else None)
+
+
 def _splitting(task: AttentionTask, config: AttentionConfig) -> Knobs:
     most = max(task.seq_kv // _LEAST_SPLIT_KEYS, 2)
     needs = {
         f"splits from 1 to {most}, for these keys": config.splits <= most,
         "splits=1, since stream_k chooses its own": config.splits == 1 or not config.stream_k,
     }
-    return Knobs.of(Knob("splits", range(1, 1025)), Knob("stream_k", SWITCH), needs=needs)
+    cannot_stream = config.splits > 1 or config.balanced or _needs_light_producer(config)
+    return Knobs.of(
+        Knob("splits", range(1, 1025), implied=1 if config.stream_k else None),
+        Knob("stream_k", SWITCH, implied=False if cannot_stream else None),
+        needs=needs,
+    )
 
 
 def _decode(task: AttentionTask, config: AttentionConfig) -> Knobs:
@@ -45,16 +58,17 @@ def _decode(task: AttentionTask, config: AttentionConfig) -> Knobs:
 
 
 def _fused(task: AttentionTask, config: AttentionConfig) -> Knobs:
-    return _decode(task, config) | Knobs.of(_PACKS_HEADS)
+    return _decode(task, config) | Knobs.of(_packs_heads(config))
 
 
 def _wgmma(task: AttentionTask, config: AttentionConfig) -> Knobs:
-    warps = config.tiles.warps
-    needs = _sums_fit(task, config, _WGMMA_SUMS[warps]) | {
-        "4 or 8 warps, for pages, packs_heads or stream_k": warps < 12 or not spec_of(task, config).has_busy_producer,
+    starves_producer = _needs_light_producer(config) and spec_of(task, config).has_busy_producer
+    needs = _sums_fit(task, config, _WGMMA_SUMS[config.tiles.warps]) | {
+        "4 or 8 warps, for pages, packs_heads or stream_k": not starves_producer,
         "balanced=false, since stream_k deals out the work itself": not (config.balanced and config.stream_k),
     }
-    knobs = Knob("tiles.warps", tuple(_WGMMA_SUMS)), _KEYS, _STAGES, Knob("balanced", SWITCH), _PACKS_HEADS
+    balanced = Knob("balanced", SWITCH, implied=False if config.stream_k else None)
+    knobs = Knob("tiles.warps", tuple(_WGMMA_SUMS)), _KEYS, _STAGES, balanced, _packs_heads(config)
     return Knobs.of(*knobs, needs=needs) | _splitting(task, config)
 
 

@@ -8,6 +8,8 @@ import pytest
 from gpukit.analysis.estimate.model import _regions
 from gpukit.analysis.inspection import inspect_job, inspect_plan
 from gpukit.backends.simulator import OWN_KERNELS
+from gpukit.errors import UnsupportedError
+from gpukit.runtime.settings import settings_of, with_settings
 from gpukit.sim.engine.threads import Geometry
 from gpukit.sim.tracing.tracer import TracedLaunch
 from gpukit.sim.units.tensor_map_encoding import encode
@@ -94,3 +96,21 @@ def test_stream_k_needs_no_more_scratch_for_more_sequences():
         return job.plan.scratch
 
     assert scratch(256) == scratch(64)
+
+
+@pytest.mark.parametrize(
+    ("case", "variant", "setting", "giving_way"),
+    [
+        ("ragged and paged", "decode", {"splits": "4"}, "stream_k"),
+        ("40 queries, ragged", "wgmma", {"balanced": "true"}, "stream_k"),
+        ("40 queries, ragged", "wgmma", {"warps": "12", "keys": "64"}, "packs_heads"),
+        ("one request", "decode", {"stream_k": "true"}, "splits"),
+    ],
+)
+def test_a_default_gives_way_to_a_setting_that_rules_it_out(case, variant, setting, giving_way):
+    job = job_for("attention", variant=variant, **LLAMA, **FEW_QUERIES[case])
+    default = settings_of(job)[giving_way]
+    changed = settings_of(with_settings(job, setting))
+    assert setting.items() <= changed.items() and changed[giving_way] != default
+    with pytest.raises(UnsupportedError):
+        with_settings(job, setting | {giving_way: default})
