@@ -2,6 +2,7 @@
 
 import bisect
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -77,10 +78,14 @@ class UndefinedBytes:
     """For each byte of a region, its undefined bits and their origin. Bytes that were never written have no origin."""
 
     def __init__(self, region: Region, bits: int = 0) -> None:
-        self.bits = replace(region, data=np.zeros(len(region.data), np.uint8), _views={})
-        if bits:
-            self.bits.data.fill(bits)
-        self.origins = np.zeros(len(region.data), np.int64)
+        # Zeros take no memory until they are written, and a global buffer may be large.
+        data = np.full(len(region.data), bits, np.uint8) if bits else np.zeros(len(region.data), np.uint8)
+        self.bits = replace(region, data=data, _views={})
+
+    @cached_property
+    def origins(self) -> Array:
+        """Local memory seldom needs them."""
+        return np.zeros(len(self.bits.data), np.int64)
 
     def has_any(self, access: Access) -> bool:
         return bool(self.bits.items(access.size).take(access.index).view(np.uint8).any())
