@@ -17,6 +17,7 @@ from gpukit.sim.engine.regions import Access, Region
 NOT_PADDING = 1
 NEEDS_FIELD = 2  # it is padding only in a store that has something defined too
 _FLAG_BITS = 2
+IN_A_GUARD = "decides whether an instruction runs"
 
 
 def either(first: Array, second: Array) -> Array:
@@ -33,6 +34,7 @@ class Source(NamedTuple):
     pc: int
     threads: Array
     access: Access | None = None  # of those threads, if it read memory
+    guard_severity: Severity | None = None  # in place of `severity`, where the value only decides a guard
 
 
 class Origins:
@@ -67,9 +69,8 @@ class Origins:
             name, offset = (
                 (source.access.region.name, source.access.offset_of(position)) if source.access else (None, None)
             )
-            self.log.add(
-                "uninitialized", message, witnesses, int(alike.sum()), name, offset, source.pc, source.severity
-            )
+            severity = source.guard_severity if use == IN_A_GUARD and source.guard_severity else source.severity
+            self.log.add("uninitialized", message, witnesses, int(alike.sum()), name, offset, source.pc, severity)
             numbers = numbers[~alike]
             threads = threads[~alike]
 

@@ -21,6 +21,7 @@ from gpukit.sim.engine.symbols import Register
 from gpukit.sim.engine.threads import Threads
 from gpukit.sim.sanitizer.propagation import Propagation, all_bits, is_byte_vector, padding_flags, rule_of, spread
 from gpukit.sim.sanitizer.undefined_memory import (
+    IN_A_GUARD,
     NEEDS_FIELD,
     NOT_PADDING,
     Origins,
@@ -31,6 +32,8 @@ from gpukit.sim.sanitizer.undefined_memory import (
 )
 from gpukit.sim.sanitizer.unwritten_registers import unwritten_registers
 from gpukit.targets import WARP
+
+_UNWRITTEN_REGISTER = "read of a register that nothing has written"
 
 
 class Unwritten(NamedTuple):
@@ -64,7 +67,8 @@ class UndefinedValues(Observer):
             self.origins.clear()
         everyone = np.arange(self.size)
         for slot, pc in unwritten_registers(self.program).items():
-            origins = self.origins.add(Source("read of a register that nothing has written", "error", pc, everyone))
+            # Thrust compares the unset keys of a tile's tail, branches on that, and then drops what it found.
+            origins = self.origins.add(Source(_UNWRITTEN_REGISTER, "error", pc, everyone, guard_severity="warning"))
             bits = all_bits(self.program.registers[slot].bits).repeat(self.size)
             self.registers[slot] = _Undefined(bits, origins | NEEDS_FIELD)
 
@@ -84,7 +88,7 @@ class UndefinedValues(Observer):
     def _follow(self, pc: int, op: Op, threads: Threads, active: Threads) -> None:
         reads = op.reads
         if op.guard:
-            self._use(pc, reads[0], threads, "decides whether an instruction runs")
+            self._use(pc, reads[0], threads, IN_A_GUARD)
             reads = reads[1:]
         if active.count:
             if isinstance(op.base, Register):

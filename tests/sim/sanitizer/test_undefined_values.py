@@ -72,6 +72,7 @@ COPY = "cp.async.ca.shared.global [own_tile], [own_{}], 4; cp.async.wait_all; ld
 # Each thread has 16 bytes. It writes the first 8, and some threads write 4 more. Then each copies a word out.
 STRUCTS = """mad.lo.u32 r2, tid, 12, own_tile; st.shared.u64 [r2], 1;
     setp.lt.u32 p0, tid, {}; @p0 st.shared.u32 [r2+8], 1; ld.shared{}; st.global.u32 [own_y], r1;"""
+PUT = "st.global.u32 [own_y], r0;"
 SKIP = "setp.lt.u32 p0, tid, {}; @!p0 bra after; mov.u32 r0, 1; after:"
 
 
@@ -97,7 +98,8 @@ SKIP = "setp.lt.u32 p0, tid, {}; @!p0 bra after; mov.u32 r0, 1; after:"
         "global memory that nothing has written",
     ),
     through_cp_async=(COPY.format("x") + USE, COPY.format("y") + USE, "uninitialized", "global memory"),
-    a_register_that_one_lane_skips=(SKIP.format(32) + USE, SKIP.format(31) + USE, "uninitialized", "a register"),
+    an_unset_register_is_stored=(SKIP.format(32) + PUT, SKIP.format(31) + PUT, "uninitialized", "a register"),
+    an_unset_register_guards=(SKIP.format(32) + USE, SKIP.format(31) + USE, "uninitialized warning", "a register"),
     a_word_of_padding_in_every_struct=(
         STRUCTS.format(32, ".u32 r1, [r2+12]"),
         STRUCTS.format(31, ".u32 r1, [r2+8]"),
