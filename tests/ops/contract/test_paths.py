@@ -112,6 +112,8 @@ def test_a_large_nchw_image_takes_wgmma_and_its_copy_is_named():
         ("conv2d", {**FEATURE_MAPS, "filter": (3, 3, 72), **H100}, "its results fill only 56%"),
         ("conv2d", {**FEATURE_MAPS, "filter": (7, 7, 32), "dtype": "f16", "arch": "sm_80"}, "it has too few rows"),
         ("contract", {"sizes": "i=512,j=512,k=512", "semiring": "log"}, "each term takes an exponential"),
+        ("matmul", {"m": 64, "n": 4096, "k": 4096, "dtype": "i8", "arch": "sm_80"}, "b is read a byte at a"),
+        ("matmul", {"m": 256, "n": 4096, "k": 4096, "dtype": "i8", "arch": "sm_90"}, "b is copied first"),
         ("transpose", {"rows": 4097, "cols": 4099, "dtype": "u8"}, None),
         ("transpose", {"rows": 7, "cols": 3, "dtype": "u8"}, "it moves one small element"),
         ("ger", {"m": 999, "n": 5, "lda": 7, "dtype": "f16"}, "it moves one small element"),

@@ -48,27 +48,22 @@ _TALL_THREAD_TILE = Tile(128, 128, 16, 3, 16, 8)
 _TALL_TILES_PER_SM = 4
 # What one element costs in shared memory, in multiplications. It is why a large tile is worth some idle SMs.
 _FETCH_COST = 16
+_READ_ISSUES = 4  # that an SM could make while a warp reads a word for each lane from shared memory
 _EXPOSED_SHARE = 0.2  # of the tensor cores' time or the shared memory's, whichever is shorter
 _RESULT_COST = {"tiled": 8, "mma": 128}  # to stage one and store it, in multiplications
 # What split-K's partial sums cost to store and merge, as so much more depth for each part.
-_MERGE_DEPTH = {"tiled": 32, "mma": 384}
+_MERGE_DEPTH = {"tiled": 64, "mma": 384}
 _MERGE_LAUNCH_COST = 3_900_000  # in the units of `_step_cost`, for one term
 _MOST_LAST_WAVE_SPLITS = 8
+_FEW_WAVES = 4
+_MOST_EVEN_SPLITS = 4
+_LEAST_EVEN_DEPTH = 256  # of a part
 _LEAST_GAIN = 1.05  # that is worth a second kernel and its scratch
 # A block's warps all stop at its barriers. The tensor cores then idle, unless another block shares the SM.
 _LONE_BLOCK_COST = 1.3
 _RESCAN_DEPTH = 256
 _FEWEST_STEPS = 8  # in one part of a split depth
 _REGISTERS = 216  # of 255, leaving some for what the estimate misses
-
-
-def _step_cost(tile: Tile, variant: str) -> float:
-    """Of one term of all the tile's sums. On mma.sync, small warps wait for shared memory and not for the products."""
-    products = tile.rows * tile.columns
-    if variant == "tiled":
-        return products + _FETCH_COST * (tile.rows + tile.columns)
-    shared = _FETCH_COST * shared_traffic(tile, 1, 1)
-    return max(products, shared) + _EXPOSED_SHARE * min(products, shared)
 
 
 def configure_tiled(task: ContractionTask) -> ContractConfig:
@@ -208,7 +203,22 @@ class TileChooser:
         # Narrow loads pass through registers, with only one step in flight. So a small tile wants more blocks.
         is_starved = self.has_narrow_loads and self.variant == "mma" and is_small
         blocks = self.target.gpu.sms * (5 if is_starved else 2 if is_paired else 1)
-        return splits_to_fill(self.nest, tile_count(self.nest, tile), blocks, _FEWEST_STEPS * tile.depth)
+        tiles = tile_count(self.nest, tile)
+        splits = splits_to_fill(self.nest, tiles, blocks, _FEWEST_STEPS * tile.depth)
+        if self.variant == "tiled" and splits == 1 and tiles < _FEW_WAVES * self.target.gpu.sms:
+            return self._splits_to_even_out(tiles)
+        return splits
+
+    def _splits_to_even_out(self, tiles: int) -> int:
+        """The ordinary cores are slow enough that splitting every tile can repay a ragged last wave."""
+        depth = self.nest.count(self.nest.depth)
+
+        def busiest_depth(splits: int) -> float:
+            part = depth if splits == 1 else (depth / splits + _MERGE_DEPTH["tiled"]) * _LEAST_GAIN
+            return ceil_div(tiles * splits, self.target.gpu.sms) * part
+
+        counts = [splits for splits in range(2, _MOST_EVEN_SPLITS + 1) if depth >= splits * _LEAST_EVEN_DEPTH]
+        return min([1, *counts], key=busiest_depth)
 
     def _two_fit_an_sm(self, tile: Tile) -> bool:
         return two_fit_an_sm(self.nest, self.target, tile)
@@ -224,8 +234,18 @@ class TileChooser:
         depth = self.nest.count(self.nest.depth)
         whole, parts = busiest_sm(self.nest, self.target, tile, splits)
         summing = (whole + parts / splits) * depth
-        merging = parts * _MERGE_DEPTH["mma"] + _MERGE_LAUNCH_COST / _step_cost(tile, "mma")
+        merging = parts * _MERGE_DEPTH["mma"] + _MERGE_LAUNCH_COST / self._step_cost(tile)
         return summing if splits == 1 else (summing + merging) * _LEAST_GAIN
+
+    def _step_cost(self, tile: Tile) -> float:
+        """Of one term of all the tile's sums. Where each owner has few results, shared memory is the limit."""
+        products = tile.rows * tile.columns
+        if self.variant == "mma":
+            shared = _FETCH_COST * shared_traffic(tile, 1, 1)
+            return max(products, shared) + _EXPOSED_SHARE * min(products, shared)
+        issues = self.target.gpu.issues_per_fma if self.contraction.semiring is SUM_PROD else 2  # for a term
+        shared = _READ_ISSUES * math.prod(tile.owners) * (tile.own_rows + tile.own_columns) / issues
+        return max(products, shared) + _FETCH_COST * (tile.rows + tile.columns)
 
     def time(self, tile: Tile) -> float:
         """A model of the busiest SM's time, in no particular unit."""
@@ -236,4 +256,4 @@ class TileChooser:
         last_wave_splits = self._last_wave_splits(tile)
         busiest = self._busiest_depth(tile, last_wave_splits) if last_wave_splits > 1 else sm_blocks * depth
         epilogues = sm_blocks * tile.rows * tile.columns * _RESULT_COST[self.variant]
-        return (busiest * _step_cost(tile, self.variant) + epilogues) * (_LONE_BLOCK_COST if is_alone else 1)
+        return (busiest * self._step_cost(tile) + epilogues) * (_LONE_BLOCK_COST if is_alone else 1)

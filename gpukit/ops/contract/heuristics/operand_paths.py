@@ -15,6 +15,7 @@ from gpukit.tiles.tma import panel_map
 # A copy pays once each element is used this many times, in a problem of so many terms that its launch does not matter.
 _WORTH_COPYING = 512, 2**29
 _WORTH_COPYING_IF_NARROW = 160, 2**26
+_SHORT_DEPTH = 64  # up to which storing the results takes longer than any loading
 _LEAST_PADDED_BYTES = 32  # of a pixel, for wgmma. A smaller one would be largely zeros
 
 
@@ -25,13 +26,20 @@ def is_narrow(nest: LoopNest, name: str) -> bool:
     return widest * operand.dtype.size < BANK_BYTES
 
 
+def has_transposed_bytes(nest: LoopNest, name: str) -> bool:
+    """Whether this source of an 8-bit product is not K-major. ldmatrix can transpose only 16-bit elements."""
+    are_bytes = all(source.dtype.size == 1 for source in nest.sources)
+    return are_bytes and bool(nest.depth) and nest.operands[name].distance(nest.depth[-1]) != 1
+
+
 def uses(nest: LoopNest, name: str) -> int:
     """How many products each element of this source takes part in."""
     return nest.count(nest.columns if name == nest.left else nest.rows)
 
 
 def repacking_pays(nest: LoopNest, name: str) -> bool:
-    reuse, terms = _WORTH_COPYING_IF_NARROW if is_narrow(nest, name) else _WORTH_COPYING
+    is_slowest = is_narrow(nest, name) or (has_transposed_bytes(nest, name) and nest.count(nest.depth) > _SHORT_DEPTH)
+    reuse, terms = _WORTH_COPYING_IF_NARROW if is_slowest else _WORTH_COPYING
     return uses(nest, name) >= reuse and nest.products >= terms
 
 

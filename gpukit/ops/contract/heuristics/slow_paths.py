@@ -9,7 +9,14 @@ from gpukit.ops.contract.heuristics.channel_padding import ChannelPadding
 from gpukit.ops.contract.heuristics.config import ContractConfig, ContractionTask, tile_count
 from gpukit.ops.contract.heuristics.halo_tiles import image_as_read
 from gpukit.ops.contract.heuristics.obstacles import mma_obstacle, wgmma_obstacle
-from gpukit.ops.contract.heuristics.operand_paths import WgmmaPaths, is_narrow, repacked_for_mma, slow_for_mma, uses
+from gpukit.ops.contract.heuristics.operand_paths import (
+    WgmmaPaths,
+    has_transposed_bytes,
+    is_narrow,
+    repacked_for_mma,
+    slow_for_mma,
+    uses,
+)
 from gpukit.targets import Feature
 
 _LARGE_TERMS = 2**26  # a smaller problem takes little longer than its launch
@@ -51,6 +58,8 @@ def _of_operands(task: ContractionTask, config: ContractConfig) -> Iterator[str]
     for name in (nest.left, nest.right):
         if config.variant != "wgmma" and is_narrow(nest, name):
             yield f"{name} is loaded one element at a time, since its rows are not contiguous and aligned"
+        if config.variant == "mma" and has_transposed_bytes(nest, name):
+            yield f"{name} is read a byte at a time, since it is not contiguous along the summed axis"
     for name in _copied(task, config):
         yield f"{name} is copied first, since the tensor cores want aligned rows along the summed axis"
 
