@@ -111,8 +111,8 @@ class Softmax(Problem[SoftmaxConfig]):
             "each row is read three times, by one thread": config.variant == "naive",
             SINGLE_ELEMENTS: is_narrow,
             "each row is split over many blocks, and read by each of two launches": config.variant == "split",
-            "part of a row is read twice, since its blocks' shared memory cannot hold it": held < widest,
             "its few wide rows leave most SMs idle": is_wide and 2 * self.rows * share.blocks < target.gpu.sms,
+            "part of a row is read twice, since its blocks' shared memory cannot hold it": held < widest,
             "f64 has no instruction for the exponential, so each one is a polynomial": self.dtype is F64,
         }
         return next((reason for reason, holds in reasons.items() if holds), None)

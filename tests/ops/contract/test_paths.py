@@ -114,6 +114,7 @@ def test_a_large_nchw_image_takes_wgmma_and_its_copy_is_named():
         ("contract", {"sizes": "i=512,j=512,k=512", "semiring": "log"}, "each term takes an exponential"),
         ("matmul", {"m": 64, "n": 4096, "k": 4096, "dtype": "i8", "arch": "sm_80"}, "b is read a byte at a"),
         ("matmul", {"m": 256, "n": 4096, "k": 4096, "dtype": "i8", "arch": "sm_90"}, "b is copied first"),
+        ("matmul", {"m": 1, "n": 768, "k": 4096}, "its results are too few to fill the GPU"),
         ("transpose", {"rows": 4097, "cols": 4099, "dtype": "u8"}, None),
         ("transpose", {"rows": 7, "cols": 3, "dtype": "u8"}, "it moves one small element"),
         ("ger", {"m": 999, "n": 5, "lda": 7, "dtype": "f16"}, "it moves one small element"),

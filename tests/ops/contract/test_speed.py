@@ -65,6 +65,7 @@ def test_a_large_16_bit_matmul_takes_wgmma_on_hopper():
         (case("matmul", dtype="bf16", m=8192, n=64, k=3585, trans_b=True, arch="sm_80"), 2),  # no copy pays
         (case("matmul", dtype="bf16", m=2048, n=768, k=3584, trans_b=True, arch="sm_90"), 2),  # small tiles wait for L2
         (case("matmul", m=2048, n=768, k=3072, arch="sm_90"), 1.7),  # a ragged wave in f32
+        (case("matmul", precision="tf32", m=2056, n=1002, k=3072, trans_b=True, arch="sm_90"), 2),  # a spare tile
         (case("conv2d", shape=(32, 224, 224, 3), filter=(3, 3, 32), padding=(1,), arch="sm_80"), 2.3),  # an f32 stem
     ],
     ids=str,

@@ -17,9 +17,12 @@ from gpukit.ops.contract.heuristics.operand_paths import (
     slow_for_mma,
     uses,
 )
+from gpukit.ops.contract.kernels.spec import ALL_TILES, LAST_WAVE
 from gpukit.targets import Feature
 
-_LARGE_TERMS = 2**26  # a smaller problem takes little longer than its launch
+_TINY_TERMS = 2**21  # a smaller problem takes little longer than its launch
+_LARGE_TERMS = 2**26  # and up to here, so does its arithmetic
+_SMALL_ELEMENTS = 2**22  # in both sources, which take about as long to read as a launch does
 _LEAST_SIDE = 64  # with fewer rows or columns, the memory limits the tensor cores
 _HIDING_USES = 2048  # of each element, from which its copy takes under a quarter of the products' time
 _LEAST_FILL = 0.7  # of the tiles
@@ -32,13 +35,14 @@ _COSTLY_TERMS = {
 
 
 def contraction_slow_path(task: ContractionTask, config: ContractConfig) -> str | None:
-    if config.variant == "direct" or task.nest.products < _LARGE_TERMS:
+    if task.nest.products < _TINY_TERMS:
         return None
     if config.variant == "halo":
         _, is_copy = image_as_read(task)
         return "x is copied first, since its rows are not contiguous and aligned" if is_copy else None
-    reasons = (reason for find in (_of_operands, _of_arithmetic, _of_tiles) for reason in find(task, config))
-    return next(reasons, None)
+    has_tiles = config.variant not in ("naive", "direct")
+    finders = (_of_operands, _of_arithmetic, _of_tiles, _of_splits) if has_tiles else (_of_splits,)
+    return next((reason for find in finders for reason in find(task, config)), None)
 
 
 def _copied(task: ContractionTask, config: ContractConfig) -> tuple[str, ...]:
@@ -71,7 +75,7 @@ def _has_much_reuse(nest: LoopNest) -> bool:
 def _of_arithmetic(task: ContractionTask, config: ContractConfig) -> Iterator[str]:
     nest = task.nest
     semiring = task.contraction.semiring
-    if not _has_much_reuse(nest):
+    if nest.products < _LARGE_TERMS or not _has_much_reuse(nest):
         return
     if semiring.name in _COSTLY_TERMS:
         yield _COSTLY_TERMS[semiring.name]
@@ -89,7 +93,7 @@ def _of_tiles(task: ContractionTask, config: ContractConfig) -> Iterator[str]:
     nest = task.nest
     area = config.tile.rows * config.tile.columns
     waits_for_memory = not (_has_much_reuse(nest) or nest.sources[0].gathers)
-    if config.variant == "naive" or waits_for_memory:
+    if nest.products < _LARGE_TERMS or waits_for_memory:
         return
     fill = nest.count(nest.outputs) / (tile_count(nest, config.tile) * area)
     if fill < _LEAST_FILL:
@@ -98,3 +102,10 @@ def _of_tiles(task: ContractionTask, config: ContractConfig) -> Iterator[str]:
         yield "its sums are short, so the start and the end of each tile take much of the time"
     if area <= _SMALL_TILE:
         yield "it has too few rows or columns for large tiles, and small ones wait for their operands"
+
+
+def _of_splits(task: ContractionTask, config: ContractConfig) -> Iterator[str]:
+    nest = task.nest
+    is_small = task.layouts[nest.left].count + task.layouts[nest.right].count <= _SMALL_ELEMENTS
+    if is_small and config.split_k in (ALL_TILES, LAST_WAVE):
+        yield "its results are too few to fill the GPU, so its sums are split, and a second launch adds the parts"

@@ -129,10 +129,11 @@ class _Chooser:
         sms = self.task.target.gpu.sms
         steps = ceil_div(nest.count(nest.depth), tile.depth)
         area = min(tile.rows, nest.count(nest.rows)) * tile.columns
-        full_waves, rest = divmod(tile_count(nest, tile) - 1, sms)
+        tiles = tile_count(nest, replace(tile, rows=tile.rows * config.cluster)) * config.cluster  # with the spare ones
+        full_waves, rest = divmod(tiles - 1, sms)
         rounds = ceil_div((rest + 1) * config.splits, sms)
         products = (full_waves * steps + rounds * ceil_div(steps, config.splits)) * _step_cost(tile)
-        loads = tile_count(nest, tile) * steps * self._rows_loaded(config) * _L2_ROW_COST
+        loads = tiles * steps * self._rows_loaded(config) * _L2_ROW_COST
         mainloops = max(products, loads)
         epilogue = area * self._result_cost
         epilogues = (full_waves + 1) * epilogue
