@@ -154,7 +154,8 @@ class BackwardSpec(TaskSpec):
 
     @property
     def name(self) -> str:
-        return "_".join(("attention", *self.gradients))
+        """The main pass has the op's name. A separate one adds its gradient's."""
+        return "attention_backward" if "dk" in self.gradients else f"attention_backward_{self.gradients[0]}"
 
     @property
     def doc(self) -> str:
