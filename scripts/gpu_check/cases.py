@@ -113,7 +113,7 @@ BENCHMARKS = {
     "attention-layouts": ("attention", "torch", ["paged-decode page_size=16", "packed-prefill"]),
     "matmul": ("matmul", "torch", ["llama3-8b-qkv", "square-4k-mma", "matrix-vector bf16", "sgemm precision=full"]),
     "matmul-8-bit": ("matmul", "torch", ["int8", "fp8-rows"]),
-    "attention-backward": ("attention-backward", "torch", ["llama3-70b-16k", "dim128-16k causal"]),
+    "attention-backward": ("attention-backward", "torch", ["llama3-70b-16k causal", "dim128-16k causal"]),
     "transpose": ("transpose", "torch,compile", ["square f16", "odd f16"]),
     "softmax": ("softmax", "torch,compile", ["wide f16", "llama2-vocabulary bf16", "few-wide-rows", "causal-scores"]),
     "ger": ("ger", "torch", ["square f16"]),
