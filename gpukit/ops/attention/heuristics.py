@@ -22,7 +22,7 @@ LEAST_SPLIT_KEYS = 128
 WGMMA_WARPS = (12, 8, 4)
 
 # For mma.sync, best first. A warp of 32 rows uses each fragment of K and V twice, but has registers only up to dim 128.
-_TALL = (Tiles(4, 32, 64), Tiles(4, 32, 48))
+_TALL = (Tiles(4, 32, 64), Tiles(4, 32, 48), Tiles(4, 32, 32))
 _FLAT = (Tiles(8, 16, 64), Tiles(8, 16, 48), Tiles(8, 16, 32), Tiles(4, 16, 32), Tiles(4, 16, 16))
 _SHORT = (Tiles(4, 16, 64), Tiles(4, 16, 32), Tiles(4, 16, 16))
 _RESIDENT_WARPS = 8  # two for each tensor core, so that one multiplies while the other does its softmax
@@ -34,10 +34,12 @@ _COPIED_PER_WARP = 4096  # likewise: 32 asynchronous copies to a thread
 _FEW_QUERIES = 16
 _FEW_ROWS = 64  # of all a group's heads
 _LONG_KEYS = 1024
+_FEW_SCORES = 2**21  # which take little longer than a launch
 _MOST_SPLITS = 256
 _FULL_ENOUGH = 0.9  # of the waves of blocks, when decoding
 _MERGE_COST = 4 * 160 * 144 * 256  # a launch, which takes about as long as four of wgmma's steps at head dim 128
 _LONE_WARPGROUP_ROWS = 96  # what its 64 rows cost, with no other warpgroup's products to hide their softmax
+_FLAT_COST = 1.2  # on mma.sync, a warp of 16 rows reads twice as much shared memory for each product
 _PACKING_COST = 1.05  # packed heads gather Q and scatter O, so they must save at least this factor
 
 
@@ -99,6 +101,9 @@ def slow_path(task: AttentionTask, config: AttentionConfig) -> str | None:
         return need and f"{how}, since the fused kernels need {need}"
     if staged := staged_operands(task, config.variant):
         return f"it copies {' and '.join(staged)}, whose rows the kernel cannot address as aligned vectors"
+    scores = task.batch * task.heads * mean_queries(task) * mean_keys(task)
+    if scores >= _FEW_SCORES and mean_queries(task) > _FEW_QUERIES and _keys_in_reach(task) < _LONG_KEYS:
+        return "its queries see few keys, so the start, the end and the masked edge of each tile take much of the time"
     return None
 
 
@@ -172,6 +177,7 @@ def _cost(task: AttentionTask, config: AttentionConfig) -> float:
     step = (height + 32) * (tiles.keys + 16) * (spec.padded(spec.dim) + spec.v_columns)
     blocks = wave(spec) if config.stream_k else min(waves, 1) * wave(spec)
     step *= 1 if spec.on_wgmma else 2 * math.ceil(blocks / task.target.gpu.sms)  # which take turns on an SM
+    step *= 1 if spec.on_wgmma or tiles.warp_rows > MMA_M else _FLAT_COST
     merge = 0 if spec.split is Split.NONE else _MERGE_COST + math.ceil(waves) * step
     return (busiest * step + merge) * (_PACKING_COST if spec.packs_heads else 1)
 
@@ -195,9 +201,10 @@ def _packings(task: AttentionTask) -> tuple[bool, ...]:
 def _tall_tiles(task: AttentionTask, spec: AttentionSpec) -> tuple[Tiles, ...]:
     """Those that do not spill."""
     dim = max(task.dim, task.v_dim)
-    if dim > 128 or dim == 120 or spec.has_more_to_hold or not task.target.has(Feature.CP_ASYNC):
+    has_more_to_hold = replace(spec, packs_heads=False).has_more_to_hold
+    if dim > 128 or dim == 120 or has_more_to_hold or not task.target.has(Feature.CP_ASYNC):
         return ()
-    return _TALL if dim <= 96 else _TALL[1:]
+    return _TALL[(dim > 96) + spec.packs_heads :]
 
 
 def _most_resident(

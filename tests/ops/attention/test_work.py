@@ -114,3 +114,10 @@ def test_a_default_gives_way_to_a_setting_that_rules_it_out(case, variant, setti
     assert setting.items() <= changed.items() and changed[giving_way] != default
     with pytest.raises(UnsupportedError):
         with_settings(job, setting | {giving_way: default})
+
+
+@pytest.mark.parametrize("seq", [577, 8192])
+def test_grouped_heads_keep_tall_warps_on_mma_sync(seq):
+    job = job_for("attention", **LLAMA | {"arch": "sm_80"}, batch=8, seq=seq)
+    assert job.config.tiles.warp_rows == 32
+    assert ("few keys" in (job.slow_path or "")) == (seq == 577)
