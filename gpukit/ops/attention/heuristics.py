@@ -102,7 +102,7 @@ def slow_path(task: AttentionTask, config: AttentionConfig) -> str | None:
     if staged := staged_operands(task, config.variant):
         return f"it copies {' and '.join(staged)}, whose rows the kernel cannot address as aligned vectors"
     scores = task.batch * task.heads * mean_queries(task) * mean_keys(task)
-    if scores >= _FEW_SCORES and mean_queries(task) > _FEW_QUERIES and _keys_in_reach(task) < _LONG_KEYS:
+    if scores >= _FEW_SCORES and mean_queries(task) > _FEW_QUERIES and _keys_in_reach(task) <= _LONG_KEYS:
         return "its queries see few keys, so the start, the end and the masked edge of each tile take much of the time"
     return None
 
@@ -203,6 +203,8 @@ def _tall_tiles(task: AttentionTask, spec: AttentionSpec) -> tuple[Tiles, ...]:
     dim = max(task.dim, task.v_dim)
     has_more_to_hold = replace(spec, packs_heads=False).has_more_to_hold
     if dim > 128 or dim == 120 or has_more_to_hold or not task.target.has(Feature.CP_ASYNC):
+        return ()
+    if spec.packs_heads and mean_queries(task) <= _FEW_ROWS:  # the loads set the pace, and want longer steps
         return ()
     return _TALL[(dim > 96) + spec.packs_heads :]
 
