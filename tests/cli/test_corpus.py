@@ -80,5 +80,6 @@ def test_damage_gets_its_file_line_and_cause(tmp_path, monkeypatch, case, name):
             # A block that the kernel's own directives forbid is found at the launch, which has no line.
             assert re.fullmatch(r"error: ((kernel\.ptx|launch\.yaml):\d+: |launch\.yaml: kernel ).+\n", result.stderr)
         else:
-            assert (result.exit_code, result.stderr) == (int(bool(report["findings"])), "")
+            has_error = any(finding["severity"] == "error" for finding in report["findings"])
+            assert (result.exit_code, result.stderr) == (int(has_error), "")
     assert refused

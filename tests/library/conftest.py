@@ -16,7 +16,7 @@ def torch(has_torch):
 
 
 @pytest.fixture(scope="session")
-def transformers(torch):
+def transformers(has_torch):
     require(importlib.util.find_spec("transformers"), "transformers is not installed")
     importlib.import_module("gpukit.transformers")
     return importlib.import_module("transformers")

@@ -191,7 +191,7 @@ KERNELS = [
     case("attention", **RAGGED, window=40, variant="wgmma").noting(
         tuned=False, borrowed=True, config={"tiles": Tiles(8, 16, 32), "stream_k": True, "balanced": False}
     ),
-    case("attention", heads=5, seq=20, seq_kv=40, head_dim=16, bias=True, page_size=7).noting(
+    case("attention", heads=5, seq=20, seq_kv=40, head_dim=16, bias=True, page_size=7, variant="fused").noting(
         tuned=False,
         spare={("bar.warp.sync", "_store_output"): "the last one: a lane fills the vectors of Q that it has just read"},
         config={"tiles": Tiles(2, 16, 16), "stream_k": True},

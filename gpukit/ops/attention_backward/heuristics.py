@@ -176,10 +176,12 @@ def configure_simt(task: BackwardTask) -> BackwardConfig:
 def backward_candidates(task: BackwardTask, default: BackwardConfig) -> Iterator[BackwardConfig]:
     if default.variant not in FUSED:
         return
-    for splits in {1, default.splits * 2, task.group} - {default.splits}:
-        yield replace(default, splits=splits)
-    yield replace(default, stages=5 - default.stages)
-    yield replace(default, half_steps=not default.half_steps)
+    neighbours = [
+        *(replace(default, splits=splits) for splits in sorted({1, default.splits * 2, task.group} - {default.splits})),
+        replace(default, stages=5 - default.stages),
+        replace(default, half_steps=not default.half_steps),
+    ]
+    yield from (config for config in neighbours if all(config_needs(task, config).values()))
     for config in _tilings(task, default.variant):
         if config.separate_dv == default.separate_dv and 2 * config.query_step >= default.query_step:
             yield replace(config, splits=default.splits)
