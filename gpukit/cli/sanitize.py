@@ -1,6 +1,7 @@
 """`gpukit sanitize`: anyone's program, with the simulator as its GPU."""
 
 import itertools
+import signal
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from gpukit.files.disk import check_writable, write_text
 from gpukit.launchfile.mangling import signature
 from gpukit.launchfile.suppressions import Judged, Policy
 from gpukit.sanitize.report import ProgramReport
-from gpukit.sanitize.session import open_session, target_of
+from gpukit.sanitize.session import KILLED, open_session, target_of
 from gpukit.sim.launch import Options
 from gpukit.targets import TARGETS, Target, target_named
 
@@ -93,7 +94,7 @@ def sanitize(
 
     with open_session(target, options) as session:
         program = [str(session.build(nvcc_arguments, sources[0]))] if sources else []
-        report = session.run([*program, *command])
+        report = session.run([*program, *command], policy)
     judged = policy.judge(report.findings)
     gaps = report.not_simulated or ([] if report.launches or judged.fails else [_NO_LAUNCH])
     status = 1 if judged.fails else 2 if gaps else report.program_status
@@ -112,8 +113,10 @@ def _print_report(report: ProgramReport, judged: Judged, gaps: list[str], target
         notice(f"note: these calls are not supported, and failed: {', '.join(report.unsupported)}")
     for reason in gaps:
         notice(f"error: {reason}")
+    if gaps == [_NO_LAUNCH] and report.program_status:
+        notice(f"note: the program's own exit status was {_status_text(report.program_status)}")
     if report.not_simulated and judged.findings:
-        notice("note: a finding may only be the result of that work not being done")
+        notice("note: that work was not done, which may itself cause a finding")
     if not report.launches and not judged.findings:
         return
     verdict = tally(judged).replace("ok", "not all checked") if gaps else tally(judged)
@@ -124,9 +127,15 @@ def _print_report(report: ProgramReport, judged: Judged, gaps: list[str], target
         (verdict, "bold red" if judged.fails or gaps else "bold green"),
         f"; {launches} launch{'es' * (launches != 1)} of {kernels} kernel{'s' * (kernels != 1)}",
         f" on a simulated {target.name}. {_MADE_UP}",
-        f" The program's own exit status was {report.program_status}." if report.program_status else "",
+        f" The program's own exit status was {_status_text(report.program_status)}." if report.program_status else "",
     )
     err.print(summary, soft_wrap=True)
+
+
+def _status_text(status: int) -> str:
+    """No shell stands between the program and the user to say that it crashed."""
+    number = status - KILLED
+    return f"{status} ({signal.strsignal(number)})" if number in list(signal.Signals) else str(status)
 
 
 def _fields(report: ProgramReport, judged: Judged, gaps: list[str], status: int) -> dict[str, Any]:

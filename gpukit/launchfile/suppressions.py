@@ -75,10 +75,13 @@ class Policy:
     strict: bool = False
     suppressions: tuple[Suppression, ...] = ()
 
-    def judge(self, findings: Iterable[Finding]) -> Judged:
+    def hides(self, finding: Finding) -> bool:
         """A fault that stopped its launch is never hidden, since the rest of the kernel went unchecked."""
+        return not finding.fatal and any(entry.hides(finding) for entry in self.suppressions)
+
+    def judge(self, findings: Iterable[Finding]) -> Judged:
         found = list(findings)
-        shown = [each for each in found if each.fatal or not any(entry.hides(each) for entry in self.suppressions)]
+        shown = [each for each in found if not self.hides(each)]
         fails = any(self.strict or finding.severity == "error" for finding in shown)
         return Judged(shown, len(found) - len(shown), fails)
 

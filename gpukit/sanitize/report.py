@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from gpukit.findings import Finding
 from gpukit.launchfile.mangling import plain_name
+from gpukit.launchfile.suppressions import Policy
 from gpukit.sanitize.journal import Journal
 
 
@@ -18,7 +19,8 @@ class ProgramReport:
     unsupported: list[str]  # calls
 
 
-def read_report(journal: Journal, program_status: int) -> ProgramReport:
+def read_report(journal: Journal, program_status: int, policy: Policy) -> ProgramReport:
+    """A finding that is to be shown never folds into one that `policy` hides."""
     launches = Counter[str]()
     findings: dict[Hashable, Finding] = {}
     reasons: dict[str | None, None] = {}
@@ -27,7 +29,8 @@ def read_report(journal: Journal, program_status: int) -> ProgramReport:
         if entry.launched:
             launches[entry.launched] += 1
         for finding in entry.findings:
-            if (first := findings.setdefault(_mistake(finding), finding)) is not finding:
+            first = findings.setdefault((_mistake(finding), policy.hides(finding)), finding)
+            if first is not finding:
                 first.count += finding.count
         reasons[entry.not_simulated] = calls[entry.unsupported] = None
     return ProgramReport(

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from gpukit.errors import InputError, MissingError, UnsupportedError
 from gpukit.launchfile.nvcc import find_nvcc
+from gpukit.launchfile.suppressions import Policy
 from gpukit.sanitize.journal import Journal, SessionSettings
 from gpukit.sanitize.native.build import cached_libraries
 from gpukit.sanitize.report import ProgramReport, read_report
@@ -20,9 +21,9 @@ from gpukit.sim.launch import Options
 from gpukit.targets import TARGETS, Feature, Target, target_for_device
 
 DEFAULT_GPU = TARGETS["sm_90"]  # it runs the PTX of every earlier one
+KILLED = 128  # plus the signal's number is the exit status, as a shell gives it
 _SITE = Path(__file__).parent / "clients" / "site"
 _ARCH_FLAG = re.compile(r"(?:^| )(?:-arch|--gpu-architecture|-gencode|--generate-code)\b")
-_KILLED = 128  # plus the signal's number, as a shell gives it
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Session:
             raise InputError(f"nvcc could not build a program from {name}")
         return program
 
-    def run(self, command: Sequence[str]) -> ProgramReport:
+    def run(self, command: Sequence[str], policy: Policy) -> ProgramReport:
         try:
             process = subprocess.Popen(command, env=self.environment)
         except OSError as error:
@@ -55,7 +56,7 @@ class Session:
             raise InputError(f"cannot run {command[0]}: {error.strerror}{hint}") from None
         with _passing_signals_to(process):
             status = process.wait()
-        return read_report(self.journal, _KILLED - status if status < 0 else status)
+        return read_report(self.journal, KILLED - status if status < 0 else status, policy)
 
 
 def target_of(nvcc_arguments: Sequence[str]) -> Target:

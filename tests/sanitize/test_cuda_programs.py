@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from gpukit.cli import output
+from gpukit.launchfile.suppressions import Policy
 from gpukit.sanitize.session import DEFAULT_GPU, open_session, target_of
 from gpukit.sim.launch import Options
 from tests.sanitize.kit import PROGRAMS, place, sources
@@ -20,7 +21,7 @@ def scenes(nvcc, tmp_path_factory):
     program = tmp_path_factory.mktemp("scenes") / "scenes"
     flags = ["-gencode=arch=compute_90,code=compute_90", "-cudart=static", "--default-stream=per-thread"]
     with open_session(DEFAULT_GPU, Options()) as session:
-        assert session.run([nvcc, *flags, PROGRAMS / "scenes.cu", "-o", program]).program_status == 0
+        assert session.run([nvcc, *flags, PROGRAMS / "scenes.cu", "-o", program], Policy()).program_status == 0
     return program
 
 
@@ -60,6 +61,14 @@ def test_a_suppressed_finding_is_counted(sanitize, scenes, tmp_path):
     assert (run.status, run.report["findings"], run.report["suppressed"]) == (0, [], 1)
 
 
+@pytest.mark.parametrize(("hidden", "shown"), [(64, 128), (128, 64)])
+def test_suppressing_one_instance_of_a_template_leaves_the_other(sanitize, scenes, tmp_path, hidden, shown):
+    (tmp_path / "known.yaml").write_text(f"- kernel: reverse<{hidden}>")
+    run = sanitize("--suppress", tmp_path / "known.yaml", "--", scenes, "race")
+    [finding] = run.report["findings"]
+    assert (run.status, run.report["suppressed"]) == (1, 1) and f"ILi{shown}E" in finding["kernel"]
+
+
 @pytest.mark.parametrize(
     ("scene", "kind", "buffer", "offset", "comment"),
     [
@@ -79,8 +88,9 @@ def test_a_bug_is_found_at_its_line(sanitize, scenes, scene, kind, buffer, offse
 
 def test_calls_that_a_gpu_would_refuse_are_findings(sanitize, scenes):
     run = sanitize("--", scenes, "bad-calls")
-    causes = ["block is [2048, 1, 1]", "50000 bytes", "36 bytes does not lie", "not device memory", "freed before"]
-    causes.append("called as a plain function")
+    causes = ["block is [2048, 1, 1]", "50000 bytes", "36 bytes does not lie", "not device memory"]
+    causes += ["pitch is 4 bytes, and a row has 8", "cudaMemcpyToSymbol: invalid device symbol"]
+    causes += ["invalid resource handle", "freed before", "called as a plain function"]
     assert (run.status, run.out) == (1, "")
     assert all(cause in each["message"] for cause, each in zip(causes, run.report["findings"], strict=True))
 
@@ -88,6 +98,7 @@ def test_calls_that_a_gpu_would_refuse_are_findings(sanitize, scenes):
 def test_a_kernel_that_cannot_be_simulated_fails_the_run(sanitize, scenes):
     run = sanitize("--", scenes, "texture")
     assert (run.status, run.report["program_status"], run.report["unsupported_calls"]) == (2, 0, ["cudaMallocArray"])
+    assert not run.report["findings"] and "CUDA array" in run.report["not_simulated"][0]
     assert "error: kernel sample: " in run.err and "gpukit: not all checked; 1 launch " in run.err
 
 
@@ -149,7 +160,9 @@ def test_bad_input_gets_one_line(sanitize, arguments, cause):
 
 
 def test_a_program_that_is_killed_has_a_shells_status(sanitize):
-    assert sanitize("--", "sh", "-c", "kill -9 $$").report["program_status"] == 137
+    run = sanitize("--", "sh", "-c", "kill -9 $$")
+    assert run.report["program_status"] == 137
+    assert run.err.endswith("note: the program's own exit status was 137 (Killed)\n")
 
 
 def test_the_gpu_is_the_newest_that_the_flags_name():

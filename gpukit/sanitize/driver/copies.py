@@ -11,10 +11,11 @@ from gpukit.dtypes import Array
 from gpukit.findings import Finding
 from gpukit.sanitize.driver.memory import DEVICE_ADDRESSES, MemoryCalls
 from gpukit.sanitize.driver.pointers import host_array, read_bytes, read_list
-from gpukit.sanitize.driver.status import CudaStatus, InvalidCall, demand
+from gpukit.sanitize.driver.status import InvalidCall, NotSimulated, demand
 from gpukit.sim.engine.regions import Region
 
 BYTES_PER_US = 1000.0  # on the made-up clock
+NO_ARRAYS = "a copy to or from a CUDA array is not supported"
 _MEMCPY_2D_SIDE = struct.Struct("<QQI4xQQ8xQ")  # x, y, the memory's type, a host and a device pointer, and the pitch
 _MEMCPY_3D_SIDE = struct.Struct("<QQQ8xI4xQQ16xQQ")  # x, y, z, the type, both pointers, the pitch and the height
 _HOST, _DEVICE, _ARRAY = 1, 2, 3  # CUmemorytype
@@ -78,7 +79,8 @@ class Slices(NamedTuple):
 class CopyCalls(MemoryCalls):
     def _rows(self, side: str, address: int, on_device: bool, width: int, height: int = 1, pitch: int = 0) -> ByteRows:
         """`on_device` is what the call says. If it does not say so, the address decides."""
-        demand(height == 1 or pitch >= width)
+        if height > 1 and pitch < width:
+            raise InvalidCall(Finding("invalid-call", f"the {side}'s pitch is {pitch} bytes, and a row has {width}"))
         region = self.memory.nearest(address) if address >= DEVICE_ADDRESSES else self.region_at(address)
         rows = ByteRows(address, width, height, pitch, region)
         if region is None and (on_device or address >= DEVICE_ADDRESSES or not address):
@@ -187,7 +189,8 @@ class CopyCalls(MemoryCalls):
 
 
 def _slices(kind: int, on_host: int, on_device: int, pitch: int, height: int = 0) -> Slices:
-    demand(kind != _ARRAY, CudaStatus.NOT_SUPPORTED)
+    if kind == _ARRAY:
+        raise NotSimulated(NO_ARRAYS)
     return Slices(on_host if kind == _HOST else on_device, kind == _DEVICE, pitch, height)
 
 

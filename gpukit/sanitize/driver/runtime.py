@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpukit.findings import Finding
 from gpukit.launchfile.mangling import plain_name
 from gpukit.sanitize.driver.api import CudaDriver
-from gpukit.sanitize.driver.copies import Slices
+from gpukit.sanitize.driver.copies import NO_ARRAYS, Slices
 from gpukit.sanitize.driver.device import SimulatedDevice
 from gpukit.sanitize.driver.functions import DriverFunction, DriverModule
 from gpukit.sanitize.driver.launches import geometry_of, read_config
@@ -299,5 +299,6 @@ class CudaRuntime(CudaDriver):
 
 def _slices(side: tuple[int, ...], on_device: bool) -> Slices:
     array, x, y, z, address, pitch, height = side
-    demand(not array, CudaStatus.NOT_SUPPORTED)
+    if array:
+        raise NotSimulated(NO_ARRAYS)
     return Slices(address, on_device, pitch, height).at(x, y, z)

@@ -11,9 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from gpukit.errors import UnsupportedError
+from gpukit.findings import Finding
 from gpukit.sanitize.driver.device import SimulatedDevice
 from gpukit.sanitize.driver.pointers import store
-from gpukit.sanitize.driver.status import CudaStatus, FailedCall, InvalidCall, NotSimulated, demand
+from gpukit.sanitize.driver.status import CudaStatus, FailedCall, InvalidCall, NotSimulated, demand, meaning_of
 from gpukit.sanitize.journal import Journal, JournalEntry
 from gpukit.sim.launch import GlobalMemory, Options
 
@@ -22,7 +23,7 @@ _T = TypeVar("_T")
 PRIMARY_CONTEXT = 0xC0DA
 _BEFORE_INIT = ("cuInit", "cuDriverGetVersion", "cuGetError", "cuGetExportTable")
 _NEED_CONTEXT = ("cuMem", "cuModule", "cuFunc", "cuLaunch", "cuStream", "cuEvent", "cuTensorMap", "cuCtxSynchronize")
-# If such a call is not supported, the run fails, whatever the program makes of the status.
+# If such a call is refused or not supported, the run fails, whatever the program makes of the status.
 _DOES_WORK = re.compile("Launch|Memcpy|Memset|GraphAdd|NodeSet")
 
 
@@ -60,6 +61,9 @@ class DriverState:
                 self.journal.add(JournalEntry(not_simulated=failure.reason))
                 return failure.status
             except FailedCall as failure:
+                if _DOES_WORK.search(name) and failure.status != self.fault:  # a fault has its own finding
+                    refusal = Finding("invalid-call", f"{name}: {meaning_of(failure.status)}")
+                    self.journal.add(JournalEntry(findings=[refusal]))
                 return failure.status
             except UnsupportedError as error:
                 self.journal.add(JournalEntry(not_simulated=f"{name}: {error}"))

@@ -225,6 +225,7 @@ void overrun() {
     fill<<<1, 33>>>(ints(32), 0);
     OK(cudaGetLastError());
     EXPECT(cudaDeviceSynchronize() == cudaErrorIllegalAddress && cudaGetLastError() == cudaErrorIllegalAddress);
+    EXPECT(cudaMemset(nullptr, 0, 0) == cudaErrorIllegalAddress);  // and that is no second finding
 }
 
 void use_after_free() {
@@ -248,6 +249,12 @@ void bad_calls() {
     fill<<<1, 1, 50000>>>(data, 0);
     cudaMemcpy(data, host, sizeof host, cudaMemcpyHostToDevice);
     cudaMemcpy(host, data, 4, cudaMemcpyHostToDevice);
+    cudaMemcpy2D(data, 4, host, 8, 8, 2, cudaMemcpyHostToDevice);
+    cudaMemcpyToSymbol("steps", host, 8);
+    cudaStream_t stream;
+    OK(cudaStreamCreate(&stream));
+    OK(cudaStreamDestroy(stream));
+    fill<<<1, 1, 0, stream>>>(data, 0);
     cudaFree(data);
     cudaFree(data);
     (*(void (*)(int *))nothing)(data);
@@ -263,6 +270,9 @@ void texture() {
     cudaArray_t array;
     cudaChannelFormatDesc format = {};
     EXPECT(cudaMallocArray(&array, &format, 1) == cudaErrorNotSupported);
+    cudaMemcpy3DParms copy = {};
+    copy.dstArray = (cudaArray_t)&format;
+    EXPECT(cudaMemcpy3D(&copy) == cudaErrorNotSupported);
     fill<<<1, 1>>>(ints(1), 0);
     sample<<<1, 1>>>((float *)ints(1), 0);
 }
