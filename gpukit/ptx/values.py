@@ -113,6 +113,10 @@ class Value:
     def __index__(self) -> NoReturn:
         raise BuildError("a run-time value is no Python number: use k.loop for a run-time count")
 
+    def __pow__(self, other: object) -> NoReturn:
+        raise BuildError("'**' is not defined for run-time values: multiply, or use sqrt or exp")
+
+    __rpow__ = __pow__
     __hash__ = object.__hash__
     __add__ = __radd__ = _operator("+")
     __mul__ = __rmul__ = _operator("*")

@@ -161,6 +161,8 @@ MISTAKES = {
     r"f16 is for storage: convert it with .to\(F32\)": lambda k, i, f: f.to(F16) + 1,
     r"i8 is for storage: convert it with .to\(I32\)": lambda k, i, f: -i.to(I8),
     "no Python truth": lambda k, i, f: 0 < i < 5,
+    "multiply, or use sqrt": lambda k, i, f: f**2,
+    "use sqrt or exp": lambda k, i, f: 2**f,
     "no Python number": lambda k, i, f: range(i),
     "cannot bitcast i32 to f64": lambda k, i, f: i.bitcast(F64),
     "expected bool but got i32: compare it": lambda k, i, f: select(i, f, f),
