@@ -26,8 +26,8 @@ _TALL = (Tiles(4, 32, 64), Tiles(4, 32, 48), Tiles(4, 32, 32))
 _FLAT = (Tiles(8, 16, 64), Tiles(8, 16, 48), Tiles(8, 16, 32), Tiles(4, 16, 32), Tiles(4, 16, 16))
 _SHORT = (Tiles(4, 16, 64), Tiles(4, 16, 32), Tiles(4, 16, 16))
 _RESIDENT_WARPS = 8  # two for each tensor core, so that one multiplies while the other does its softmax
-# For wgmma, by V's head dim. A longer step costs less for each key, but wastes more at a causal edge or a ragged end.
-_WGMMA_KEYS = {64: (128, 96, 80, 64), 128: (176, 128, 96, 80, 64), 192: (96, 80, 64, 48), 256: (64, 48, 32)}
+# For wgmma, up to each head dim of V. A longer step costs less for each key, but wastes more at an edge.
+_WGMMA_KEYS = {96: (128, 96, 80, 64), 128: (176, 128, 96, 80, 64), 192: (96, 80, 64, 48), 256: (64, 48, 32)}
 _BARRIER_BYTES = 1024
 _HELD_PER_WARP = 1024  # elements of a step's K, and as many of V: 32 registers to a thread
 _COPIED_PER_WARP = 4096  # likewise: 32 asynchronous copies to a thread
@@ -101,6 +101,8 @@ def slow_path(task: AttentionTask, config: AttentionConfig) -> str | None:
         return need and f"{how}, since the fused kernels need {need}"
     if staged := staged_operands(task, config.variant):
         return f"it copies {' and '.join(staged)}, whose rows the kernel cannot address as aligned vectors"
+    if _splits_by_length(task, spec_of(task, config)) and not _can_plan(task, replace(config, stream_k=True)):
+        return "the batch is too large for its keys to be split by length, so one long sequence can hold up the rest"
     scores = task.batch * task.heads * mean_queries(task) * mean_keys(task)
     if scores >= _FEW_SCORES and mean_queries(task) > _FEW_QUERIES and _keys_in_reach(task) <= _LONG_KEYS:
         return "its queries see few keys, so the start, the end and the masked edge of each tile take much of the time"
@@ -147,10 +149,10 @@ def _most_splits(task: AttentionTask) -> int:
     return max(1, min(_keys_in_reach(task) // LEAST_SPLIT_KEYS, _MOST_SPLITS))
 
 
-def _keys_in_reach(task: AttentionTask, queries: int = 0) -> int:
+def _keys_in_reach(task: AttentionTask, queries: int = 1) -> int:
     """The most that a tile sees."""
     if task.limits.window:
-        return min(mean_keys(task), task.window * (1 if task.limits.causal else 2) + queries)
+        return min(mean_keys(task), (task.window - 1) * (1 if task.limits.causal else 2) + queries)
     return mean_keys(task)
 
 
@@ -174,7 +176,7 @@ def _cost(task: AttentionTask, config: AttentionConfig) -> float:
     else:
         busiest = math.ceil(waves) * (longest + 1)
     height = _LONE_WARPGROUP_ROWS if spec.on_wgmma and tiles.warps == 4 else tiles.queries
-    step = (height + 32) * (tiles.keys + 16) * (spec.padded(spec.dim) + spec.v_columns)
+    step: float = (height + 32) * (tiles.keys + 16) * (spec.padded(spec.dim) + spec.v_columns)
     blocks = wave(spec) if config.stream_k else min(waves, 1) * wave(spec)
     step *= 1 if spec.on_wgmma else 2 * math.ceil(blocks / task.target.gpu.sms)  # which take turns on an SM
     step *= 1 if spec.on_wgmma or tiles.warp_rows > MMA_M else _FLAT_COST
@@ -262,9 +264,10 @@ def _registers_besides_tiles(spec: AttentionSpec) -> int:
     """About how many a consumer needs. These figures keep every default from spilling under ptxas 12.8 and 13."""
     scores = spec.scores
     sequences = spec.sequences
+    is_crowded = spec.has_more_to_hold or sequences.cu_seqlens_q  # or else a cap and the limits find room
     by_option = [
-        (4, scores.softcap),
-        (4, sequences.kv_len or sequences.cu_seqlens_q or spec.limits.window),
+        (4, scores.softcap and is_crowded),
+        (4, (sequences.kv_len or sequences.cu_seqlens_q or spec.limits.window) and is_crowded),
         (4, spec.packs_heads),
         (8, spec.split is Split.STREAM_K),
         (12, scores.alibi),
@@ -284,7 +287,8 @@ def fits_wgmma(spec: AttentionSpec) -> bool:
 
 
 def configure_wgmma(task: AttentionTask) -> AttentionConfig:
-    shapes = itertools.product(WGMMA_WARPS, _WGMMA_KEYS[round_up(task.v_dim, 64)], _packings(task))
+    steps = next(steps for dim, steps in _WGMMA_KEYS.items() if task.v_dim <= dim)
+    shapes = itertools.product(WGMMA_WARPS, steps, _packings(task))
     unsplit = [AttentionConfig("wgmma", Tiles(warps, MMA_M, keys), packs_heads=packs) for warps, keys, packs in shapes]
     configs = [own for config in unsplit for own in _ways_to_split(task, config)]
     fitting = [config for config in configs if fits_wgmma(spec_of(task, config))]

@@ -84,6 +84,7 @@ def test_a_batch_too_large_for_stream_k_is_planned_without_it(variant, queries):
     def config(batch):
         job = job_for("attention", variant=variant, arch="sm_90", heads=16, **evenly_packed(batch, queries, 1024))
         assert job.plan.launches
+        assert ("split by length" in (job.slow_path or "")) != job.config.stream_k
         return job.config
 
     assert config(64).stream_k and not config(4096).stream_k
