@@ -40,6 +40,7 @@ _FULL_ENOUGH = 0.9  # of the waves of blocks, when decoding
 _MERGE_COST = 4 * 160 * 144 * 256  # a launch, which takes about as long as four of wgmma's steps at head dim 128
 _LONE_WARPGROUP_ROWS = 96  # what its 64 rows cost, with no other warpgroup's products to hide their softmax
 _FLAT_COST = 1.2  # on mma.sync, a warp of 16 rows reads twice as much shared memory for each product
+_THREE_WARPGROUPS_COST = 0.93  # they have room for long steps only at head dim 64, where the softmax needs hiding most
 _PACKING_COST = 1.05  # packed heads gather Q and scatter O, so they must save at least this factor
 
 
@@ -180,6 +181,7 @@ def _cost(task: AttentionTask, config: AttentionConfig) -> float:
     blocks = wave(spec) if config.stream_k else min(waves, 1) * wave(spec)
     step *= 1 if spec.on_wgmma else 2 * math.ceil(blocks / task.target.gpu.sms)  # which take turns on an SM
     step *= 1 if spec.on_wgmma or tiles.warp_rows > MMA_M else _FLAT_COST
+    step *= _THREE_WARPGROUPS_COST if tiles.warps == 12 and tiles.keys >= 128 else 1
     merge = 0 if spec.split is Split.NONE else _MERGE_COST + math.ceil(waves) * step
     return (busiest * step + merge) * (_PACKING_COST if spec.packs_heads else 1)
 
