@@ -27,7 +27,6 @@ from gpukit.backends.simulator import OWN_KERNELS, Simulator  # noqa: E402
 from gpukit.dtypes import BF16, F16, F32  # noqa: E402
 from gpukit.ops import OPS  # noqa: E402
 from gpukit.runtime.jobs import Job  # noqa: E402
-from gpukit.runtime.settings import with_settings  # noqa: E402
 from gpukit.targets import DEFAULT_TARGET, WARP  # noqa: E402
 from gpukit.verify.running import run_job  # noqa: E402
 
@@ -100,7 +99,7 @@ def row(op: str, options: dict[str, Any]) -> str:
     print(name, file=sys.stderr)
     job = Job.of(OPS[op].create(options, {}), DEFAULT_TARGET)
     if op == "attention":  # so few heads would have their keys split, and Triton's kernel has one launch
-        job = with_settings(job, {"splits": "1", "stream_k": "false"})
+        job = Job.of(job.problem, job.target, Job.of(replace(job.problem, batch=256), job.target).config)
     ours, theirs = count(job, listing_of(job)), search(job)
     best = Counts(*map(min, zip(*theirs.values(), strict=True)))
     behind = [round(own, 2) > round(other, 2) for own, other in zip(ours[:3], best[:3], strict=True)]
