@@ -256,7 +256,7 @@ ALIGNED = [
     case("softmax", dtype="f16", out_dtype="f32").noting(narrow=["x"]),
     case("softmax", rows=2, cols=65536).noting(reread=["x"]),
     *(case("attention", heads=1, head_dim=dim).noting(reread=["k", "v"]) for dim in (64, 80, 128)),
-    case("attention", heads=1, head_dim=256).noting(reread=["q", "k", "v"]),  # so few tiles have their keys split
+    case("attention", heads=1, head_dim=256).noting(reread=["k", "v"], config={"splits": 1}),  # as with more heads
     case("attention-backward", heads=1, head_dim=128).noting(reread=["q", "do"]),
     case("matmul", dtype="f16", m=1024, n=1, k=1024),
     case("contract", sizes="i=64,j=64,k=128", semiring="min-plus").noting(reread=["a", "b"]),
