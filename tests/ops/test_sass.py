@@ -140,3 +140,8 @@ def test_attentions_options_neither_spill_nor_serialise_wgmma(name, compiler, re
     job = case.job(TARGETS["sm_90"])
     assert job.config.variant == ("decode" if "decode" in name else "wgmma")
     assert {(assembly.spill_bytes, assembly.warnings) for assembly in job.assemblies()} == {(0, ())}
+
+
+def test_a_packed_prefill_does_not_spill_on_mma_sync(ptxas):
+    case = next(case for case in read_config(ATTENTION_CONFIG) if case.name == "packed-prefill")
+    assert {assembly.spill_bytes for assembly in case.job(TARGETS["sm_80"]).assemblies()} == {0}

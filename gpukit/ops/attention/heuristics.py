@@ -208,9 +208,11 @@ def _tall_tiles(task: AttentionTask, spec: AttentionSpec) -> tuple[Tiles, ...]:
     has_more_to_hold = replace(spec, packs_heads=False).has_more_to_hold
     if dim > 128 or dim == 120 or has_more_to_hold or not task.target.has(Feature.CP_ASYNC):
         return ()
+    if task.is_packed and dim > 64:
+        return ()
     if spec.packs_heads and mean_queries(task) <= _FEW_ROWS:  # the loads set the pace, and want longer steps
         return ()
-    return _TALL[(dim > 96) + spec.packs_heads :]
+    return _TALL[(dim > 96) + spec.packs_heads + task.is_packed :]
 
 
 def _most_resident(
