@@ -23,7 +23,7 @@ from gpukit.ptx.pointers import Pointer
 from gpukit.ptx.tensor_cores import OPERAND_TYPES, can_multiply
 from gpukit.ptx.values import Value, Var, maximum
 from gpukit.sizes import is_power_of_two
-from gpukit.targets import WARP
+from gpukit.targets import THREAD_REGISTERS, WARP
 from gpukit.tiles import mma as products
 from gpukit.tiles.fragments import columns_together
 from gpukit.tiles.gmem import GmemTile
@@ -32,8 +32,6 @@ from gpukit.tiles.smem import SmemTile, Swizzle
 
 Shape = tuple[int, int]
 Coordinates = tuple[Value | int, Value | int]
-
-_THREAD_REGISTERS = 255
 
 
 class SharedTile:
@@ -148,9 +146,9 @@ def new_accumulator(k: builder.Kernel, dtype: DType, shape: Shape) -> Accumulato
     if checked_dtype(dtype) not in (F32, F64, I32):
         raise BuildError(f"an accumulator holds f32, f64 or i32, not {dtype}")
     rows, columns = _checked_shape(shape)
-    if (registers := rows * columns // WARP * dtype.size // I32.size) > _THREAD_REGISTERS:
+    if (registers := rows * columns // WARP * dtype.size // I32.size) > THREAD_REGISTERS:
         raise BuildError(
-            f"an accumulator of {(rows, columns)} needs {registers} registers, and a thread has {_THREAD_REGISTERS}: "
+            f"an accumulator of {(rows, columns)} needs {registers} registers, and a thread has {THREAD_REGISTERS}: "
             "give the shape of one warp's part"
         )
     return Accumulator(RegTile.zeros(k, (rows, columns), dtype))

@@ -28,6 +28,7 @@ _SHORT = (Tiles(4, 16, 64), Tiles(4, 16, 32), Tiles(4, 16, 16))
 _RESIDENT_WARPS = 8  # two for each tensor core, so that one multiplies while the other does its softmax
 # For wgmma, up to each head dim of V. A longer step costs less for each key, but wastes more at an edge.
 _WGMMA_KEYS = {96: (128, 96, 80, 64), 128: (176, 128, 96, 80, 64), 192: (96, 80, 64, 48), 256: (64, 48, 32)}
+_NOT_FUSED = {"unfused": "it stores the scores", "simt": "it does not use the tensor cores"}
 _BARRIER_BYTES = 1024
 _HELD_PER_WARP = 1024  # elements of a step's K, and as many of V: 32 registers to a thread
 _COPIED_PER_WARP = 4096  # likewise: 32 asynchronous copies to a thread
@@ -95,13 +96,19 @@ def wgmma_obstacle(task: AttentionTask) -> str | None:
     return fused_obstacle(task) or first_unmet(needs)
 
 
-def slow_path(task: AttentionTask, config: AttentionConfig) -> str | None:
-    if config.variant in ("unfused", "simt"):
-        need = fused_obstacle(task)
-        how = "it stores the scores" if config.variant == "unfused" else "it does not use the tensor cores"
-        return need and f"{how}, since the fused kernels need {need}"
-    if staged := staged_operands(task, config.variant):
+def operands_slow_path(variant: str, unmet_need: str | None, staged: Sequence[str]) -> str | None:
+    """For either pass: why no fused kernel can run, or which operands it must copy."""
+    if variant in _NOT_FUSED:
+        return unmet_need and f"{_NOT_FUSED[variant]}, since the fused kernels need {unmet_need}"
+    if staged:
         return f"it copies {' and '.join(staged)}, whose rows the kernel cannot address as aligned vectors"
+    return None
+
+
+def slow_path(task: AttentionTask, config: AttentionConfig) -> str | None:
+    reason = operands_slow_path(config.variant, fused_obstacle(task), staged_operands(task, config.variant))
+    if reason or config.variant in _NOT_FUSED:
+        return reason
     if _splits_by_length(task, spec_of(task, config)) and not _can_plan(task, replace(config, stream_k=True)):
         return "the batch is too large for its keys to be split by length, so one long sequence can hold up the rest"
     scores = task.batch * task.heads * mean_queries(task) * mean_keys(task)

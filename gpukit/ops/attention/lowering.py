@@ -72,6 +72,11 @@ def operand_arguments(task: AttentionTask) -> dict[str, Argument]:
     return arguments
 
 
+def head_tiles(task: AttentionTask, rows: int, tile_rows: int) -> int:
+    """Of one head, over all the sequences. If they are packed, some numbers have no tile: see `find_packed_tile`."""
+    return task.batch + rows // tile_rows if task.is_packed else task.batch * ceil_div(rows, tile_rows)
+
+
 @dataclass(frozen=True)
 class Numbering:
     """How many tiles of queries there are, and how `QueryTile` finds one from its number."""
@@ -95,10 +100,7 @@ class Numbering:
 
     @property
     def head_tiles(self) -> int:
-        """Over all the sequences. If they are packed, some of the numbers have no tile: see `find_packed_tile`."""
-        if self.task.is_packed:
-            return self.task.batch + self.rows // self.spec.tiles.queries
-        return self.task.batch * self.sequence_tiles
+        return head_tiles(self.task, self.rows, self.spec.tiles.queries)
 
     @property
     def slot_rows(self) -> int:

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from gpukit.ops.attention import heuristics as forward
 from gpukit.ops.attention.heuristics import first_unmet, mean_keys, mean_queries
+from gpukit.ops.attention.lowering import head_tiles
 from gpukit.ops.attention.staging import is_addressable
 from gpukit.ops.attention_backward.config import BackwardConfig, BackwardTask
 from gpukit.ops.attention_backward.kernels.spec import BackwardSpec
-from gpukit.ops.attention_backward.lowering import FUSED, head_tiles, passes
+from gpukit.ops.attention_backward.lowering import FUSED, passes
 from gpukit.sizes import ceil_div, fixed
 from gpukit.targets import Feature
 from gpukit.tiles.mma import WGMMA_M
@@ -51,12 +52,9 @@ def staged_operands(task: BackwardTask, config: BackwardConfig) -> list[str]:
 
 
 def slow_path(task: BackwardTask, config: BackwardConfig) -> str | None:
-    if config.variant not in FUSED:
-        need = fused_obstacle(task)
-        how = "it stores the scores" if config.variant == "unfused" else "it does not use the tensor cores"
-        return need and f"{how}, since the fused kernels need {need}"
-    if staged := staged_operands(task, config):
-        return f"it copies {' and '.join(staged)}, whose rows the kernel cannot address as aligned vectors"
+    reason = forward.operands_slow_path(config.variant, fused_obstacle(task), staged_operands(task, config))
+    if reason or config.variant not in FUSED:
+        return reason
     first, *others = passes(task, config)
     if first.score_arrays:
         return "it moves a bias, its gradient or a mask with a row for each query, one element at a time"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gpukit.dtypes import F32
-from gpukit.ops.attention.lowering import divisors, mask_spec, operand_arguments
+from gpukit.ops.attention.lowering import divisors, head_tiles, mask_spec, operand_arguments
 from gpukit.ops.attention_backward.config import BackwardConfig, BackwardTask
 from gpukit.ops.attention_backward.kernels.spec import BackwardSpec
 from gpukit.plan import Argument, Plan
@@ -40,11 +40,6 @@ def passes(task: BackwardTask, config: BackwardConfig) -> list[BackwardSpec]:
     dv = replace(first, gradients=("dv",))
     dq = replace(first, gradients=("dq",), step=config.key_step, half_steps=False, splits_group=False)
     return [first, *[dv] * config.separate_dv, *[dq] * config.separate_dq]
-
-
-def head_tiles(task: BackwardTask, rows: int, tile_rows: int) -> int:
-    """Of one head, over all the sequences. If they are packed, some of the numbers have no tile."""
-    return task.batch + rows // tile_rows if task.is_packed else task.batch * ceil_div(rows, tile_rows)
 
 
 def common_arguments(task: BackwardTask, spec: BackwardSpec) -> dict[str, Argument]:

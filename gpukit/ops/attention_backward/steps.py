@@ -6,11 +6,12 @@ from dataclasses import replace
 from gpukit.dtypes import F32, U64
 from gpukit.layouts import Axis, Layout, merge_axes, shared_axes
 from gpukit.ops.attention.composition import BufferView
+from gpukit.ops.attention.lowering import head_tiles
 from gpukit.ops.attention_backward.config import BackwardTask
 from gpukit.ops.attention_backward.kernels import sums
 from gpukit.ops.attention_backward.kernels.row_terms import PREPARE_WARPS, prepare
 from gpukit.ops.attention_backward.kernels.spec import TERMS, BackwardSpec
-from gpukit.ops.attention_backward.lowering import by_query_tiles, head_tiles
+from gpukit.ops.attention_backward.lowering import by_query_tiles
 from gpukit.plan import AddressOf, Argument, Plan
 from gpukit.sizes import ceil_div, larger, round_up
 from gpukit.targets import VECTOR_BYTES, WARP, Target

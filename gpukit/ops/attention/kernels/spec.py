@@ -90,6 +90,15 @@ class TaskSpec:
         """Elements in one access to Q, K, V or O."""
         return VECTOR_BYTES // self.dtype.size
 
+    @property
+    def has_padding_mask(self) -> bool:
+        """Whether the mask is the same for all the queries of a tile."""
+        return self.mask is not None and not self.mask.per_query
+
+    @property
+    def dims_text(self) -> str:
+        return f"head dim {self.dim}" if self.dim == self.v_dim else f"head dims {self.dim} and {self.v_dim}"
+
 
 @dataclass(frozen=True)
 class AttentionSpec(TaskSpec):
@@ -135,10 +144,6 @@ class AttentionSpec(TaskSpec):
         return max(bias_width, self.mask.width if self.mask and self.mask.per_query else 1)
 
     @property
-    def has_padding_mask(self) -> bool:
-        return self.mask is not None and not self.mask.per_query
-
-    @property
     def by_tma(self) -> set[str]:
         """For wgmma, the operands whose tiles are boxes of a tensor. A box of O must not reach into other rows."""
         is_box = {
@@ -171,5 +176,4 @@ class AttentionSpec(TaskSpec):
     @property
     def doc(self) -> str:
         tiles = f"{self.tiles.queries} x {self.tiles.keys}"
-        dims = f"head dim {self.dim}" if self.dim == self.v_dim else f"head dims {self.dim} and {self.v_dim}"
-        return f"o = softmax(scale * q k^T) v for {dims}, in tiles of {tiles}."
+        return f"o = softmax(scale * q k^T) v for {self.dims_text}, in tiles of {tiles}."

@@ -75,11 +75,6 @@ class BackwardSpec(TaskSpec):
         return bool(self.sequences.kv_len or self.sequences.cu_seqlens_kv or self.limits.window or self.limits.top_left)
 
     @property
-    def has_padding_mask(self) -> bool:
-        """Whether the mask is the same for all the queries of a key head."""
-        return self.mask is not None and not self.mask.per_query
-
-    @property
     def has_full_mask(self) -> bool:
         return self.mask is not None and self.mask.per_query
 
@@ -159,6 +154,5 @@ class BackwardSpec(TaskSpec):
 
     @property
     def doc(self) -> str:
-        dims = f"head dim {self.dim}" if self.dim == self.v_dim else f"head dims {self.dim} and {self.v_dim}"
         side = "keys" if self.owns_keys else "queries"
-        return f"Attention's {', '.join(self.gradients)} for {dims}. A block has {self.rows} {side}."
+        return f"Attention's {', '.join(self.gradients)} for {self.dims_text}. A block has {self.rows} {side}."
